@@ -1,0 +1,1 @@
+"""Finetune vision-language models and pretrain language models, with the same training on any layout."""

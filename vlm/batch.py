@@ -1,0 +1,132 @@
+"""What travels from the data path to the model. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """An image that has not been decoded yet: a file, or bytes that came inside a row."""
+
+    content: Path | bytes = field(repr=False)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for sources that are the same image."""
+        if isinstance(self.content, Path):
+            return str(self.content)
+        return hashlib.blake2b(self.content, digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSlot:
+    """The positions in an example that receive one image's features, tile after tile."""
+
+    source: ImageSource
+    positions: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One tokenized sample. `targets[i]` is what position i must predict, or IGNORE_INDEX."""
+
+    ids: np.ndarray
+    targets: np.ndarray
+    images: tuple[ImageSlot, ...] = ()
+    restarts: tuple[int, ...] = ()  # positions after 0 at which a document begins that sees nothing before it
+    origin: str = ""  # "file, row n", for messages
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class Dataset(Protocol):
+    """The samples of every optimizer step, as a pure function of the recipe: no layout and no state."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in one example."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the data's content does, but not when its files move."""
+
+    @property
+    def validation(self) -> Sequence[Example]: ...
+
+    def step(self, step: int) -> list[Example]:
+        """The examples of a step. Steps count from 1 and never run out."""
+
+
+class Boundaries(NamedTuple):
+    """Who sees whom in a flat stream of T tokens: query i sees key j when j <= i < visible_until[j].
+
+    A group is a stretch that sees nothing outside itself: one sample, one document, the masked tail, or a shared
+    prefix followed by the samples that continue it. The prefix is visible until its group ends, and each
+    continuation until its own end. Recurrent mixers never get a shared prefix, and reset where `positions` is 0.
+    """
+
+    positions: Tensor  # (T,) int32, each token's position in its own sample
+    visible_until: Tensor  # (T,) int32
+    group_start: Tensor  # (T,) int32, the first token of each token's group
+    groups: Tensor  # (G + 1,) int32 offsets; stays on the host, so that reading it never waits for the device
+    shared: Tensor  # (G,) bool, whether each group has a shared prefix; stays on the host
+
+    def to(self, device: torch.device) -> Boundaries:
+        return self._replace(
+            positions=self.positions.to(device, non_blocking=True),
+            visible_until=self.visible_until.to(device, non_blocking=True),
+            group_start=self.group_start.to(device, non_blocking=True),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """The distinct images of a micro-batch, and where their features go."""
+
+    keys: tuple[str, ...]
+    tiles: tuple[int, ...]  # how many of the rows of `pixels` each image has
+    pixels: Tensor  # (tiles, 3, size, size) uint8
+    rows: Tensor  # (S,) the image slots in the stream
+    features: Tensor  # (S,) for each slot, its index among all tiles' tokens
+
+    def to(self, device: torch.device) -> Images:
+        moved = {name: getattr(self, name).to(device, non_blocking=True) for name in ("pixels", "rows", "features")}
+        return replace(self, **moved)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A micro-batch: examples packed into one flat stream of T tokens, with at most a masked tail."""
+
+    ids: Tensor  # (T,)
+    boundaries: Boundaries
+    rows: Tensor  # (R,) the supervised positions
+    targets: Tensor  # (R,) their targets; IGNORE_INDEX where R was rounded up
+    images: Images | None
+
+    def to(self, device: torch.device) -> Batch:
+        return Batch(
+            ids=self.ids.to(device, non_blocking=True),
+            boundaries=self.boundaries.to(device),
+            rows=self.rows.to(device, non_blocking=True),
+            targets=self.targets.to(device, non_blocking=True),
+            images=self.images and self.images.to(device),
+        )

@@ -1,0 +1,1 @@
+"""The typed recipe, and the presets that it can name."""

@@ -1,0 +1,202 @@
+"""The shape of a model. Presets, recipes' mappings and Hugging Face configs all become these."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from vlm.config.section import Section
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
+
+
+class VisionConfig(Section):
+    """A ViT. CLIP's has a class token, a norm before its blocks and no patch bias; SigLIP's has none of that."""
+
+    family: Literal["siglip", "clip"] = "siglip"
+    image_size: PositiveInt
+    patch_size: PositiveInt
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    mlp_width: PositiveInt
+    activation: Activation = "gelu_tanh"
+    norm_eps: PositiveFloat = 1e-6
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+    @property
+    def grid(self) -> int:
+        """Patches along one side."""
+        return self.image_size // self.patch_size
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads ({self.heads}).")
+        return self
+
+
+class ProjectorConfig(Section):
+    """Which tower features are read, and how they become decoder inputs."""
+
+    form: Literal["idefics3", "llava"]
+    """idefics3: final norm, pixel shuffle, one linear map without bias. llava: a two-layer MLP, before that norm."""
+    tower_blocks: PositiveInt
+    """How many of the tower's blocks run. Later ones are never built."""
+    shuffle: PositiveInt = 1
+    """The side of the square of patches that becomes one token."""
+    keep_class_token: bool = False
+    bias: bool = True
+    """Whether Llava's two layers have biases."""
+    activation: Activation = "gelu"
+    standardize: bool = False
+    """Whether features are standardised first, as those of a projector that was started here are."""
+
+
+class RopeScaling(Section):
+    """Llama 3's stretching of RoPE's low frequencies."""
+
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_positions: PositiveInt
+
+
+class MambaConfig(Section):
+    """Mamba-1's mixer, under the names that its authors gave the options."""
+
+    d_state: PositiveInt = 16
+    d_conv: PositiveInt = 4
+    expand: PositiveInt = 2
+    dt_rank: PositiveInt | Literal["auto"] = "auto"
+    dt_min: PositiveFloat = 0.001
+    dt_max: PositiveFloat = 0.1
+    dt_init: Literal["random", "constant"] = "random"
+    dt_scale: PositiveFloat = 1.0
+    dt_init_floor: float = 1e-4
+    conv_bias: bool = True
+    bias: bool = False
+    rescale_prenorm_residual: bool = True
+    n_residuals_per_layer: PositiveInt = 1
+
+    def rank(self, width: int) -> int:
+        return math.ceil(width / 16) if self.dt_rank == "auto" else self.dt_rank
+
+
+FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen2": {"qkv_bias": True},
+    "qwen3": {"qk_norm": True},
+    "gpt2": {
+        "norm": "layer",
+        "positions": "learned",
+        "activation": "gelu_tanh",
+        "qkv_bias": True,
+        "out_bias": True,
+        "mlp_bias": True,
+        "tied": True,
+    },
+    "mamba": {"pattern": "m", "positions": "none", "tied": True, "residual_in_fp32": True},
+}
+MIXER_NAMES = {"a": "attention", "m": "Mamba-1"}
+
+
+class DecoderConfig(Section):
+    """A stack of blocks, each a mixer and an optional MLP."""
+
+    family: Literal["llama", "mistral", "qwen2", "qwen3", "gpt2", "mamba"] = "llama"
+    """Sets the defaults below, and the architecture of an export."""
+    width: PositiveInt
+    layers: PositiveInt
+    pattern: str = "a"
+    """A letter for each block's mixer, repeated to fill `layers`."""
+    vocab_size: int = 0
+    """0 takes the tokenizer's."""
+    vocab_multiple: PositiveInt = 1
+    """Rounds the vocabulary up. The added entries are real ones: they train and are exported."""
+    tied: bool = False
+    """Whether the head is the embedding."""
+    heads: PositiveInt = 1
+    kv_heads: PositiveInt | None = None
+    """Default: `heads`."""
+    head_dim: PositiveInt | None = None
+    """Default: `width / heads`."""
+    mlp_width: int = 0
+    """0 leaves the MLP out."""
+    activation: Literal["swiglu"] | Activation = "swiglu"
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: PositiveFloat = 1e-5
+    positions: Literal["rope", "learned", "none"] = "rope"
+    max_positions: PositiveInt = 8192
+    rope_theta: PositiveFloat = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    sliding_window: PositiveInt | None = None
+    """Not implemented: a sequence longer than this is refused."""
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    residual_in_fp32: bool = False
+    init_std: PositiveFloat = 0.02
+    """Of random weights. Those that write to the residual stream get init_std / √(2 · layers)."""
+    mamba: MambaConfig = MambaConfig()
+
+    @property
+    def mixers(self) -> str:
+        """Each block's letter."""
+        return (self.pattern * self.layers)[: self.layers]
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits."""
+        return math.ceil(self.vocab_size / self.vocab_multiple) * self.vocab_multiple
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def can_share_prefix(self) -> bool:
+        """Only plain attention can continue several samples from one prefix."""
+        return set(self.mixers) == {"a"}
+
+    @property
+    def length_limit(self) -> int | None:
+        """The longest sequence that this model computes correctly, if there is one."""
+        return self.max_positions if self.positions == "learned" else self.sliding_window
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_family_defaults(cls, values: Any) -> Any:
+        return {**FAMILY_DEFAULTS.get(str(values.get("family")), {}), **values} if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.pattern or set(self.pattern) - set(MIXER_NAMES):
+            known = ", ".join(f"{letter} ({name})" for letter, name in MIXER_NAMES.items())
+            raise ValueError(f"pattern {self.pattern!r} must be made of the letters {known}.")
+        if self.heads % self.key_heads:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.key_heads}).")
+        if self.head_dim is None and self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads ({self.heads}), or set head_dim.")
+        if self.positions == "rope" and self.head_width % 2:
+            raise ValueError(f"RoPE needs heads of an even width, not {self.head_width}.")
+        return self
+
+
+class ModelConfig(Section):
+    """A whole model. Text-only models have neither tower nor projector."""
+
+    language: DecoderConfig
+    vision: VisionConfig | None = None
+    projector: ProjectorConfig | None = None
+
+    @property
+    def tokens_per_tile(self) -> int:
+        if self.vision is None or self.projector is None:
+            return 0
+        return (self.vision.grid // self.projector.shuffle) ** 2 + self.projector.keep_class_token

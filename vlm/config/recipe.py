@@ -1,0 +1,275 @@
+"""The recipe: everything that decides a training run."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from vlm.config.section import Section
+from vlm.files import write_text
+
+Part = Literal["vision", "projector", "language"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+RANDOM_TOKENS = "random"
+
+
+class ModelSection(Section):
+    language: str | dict[str, Any] | None = None
+    """A hub id, folder or preset, or a mapping of decoder settings with an optional `base` that names one of those."""
+    vision: str | dict[str, Any] | None = None
+    """The tower, named like `language`. Leave it out for a text-only model."""
+    pretrained: str | None = None
+    """A whole model in place of the two: a hub id, a folder, an earlier run or a checkpoint."""
+    tokenizer: str | None = None
+    """A hub id, a folder, a SentencePiece `.model` file or `bytes`. Default: the language model's, else bytes."""
+    projector: Literal["idefics3", "llava"] | None = None
+    """Default: idefics3 where the tower and the decoder allow it, else llava."""
+    pixel_shuffle: PositiveInt | None = None
+    """The side of the square of patches that the idefics3 projector makes one token. Default: 2."""
+    vision_layer: int | None = None
+    """The block whose output is read, from 1, or negative from the end. Default: -2 for CLIP, -1 for SigLIP."""
+    image_fit: Literal["stretch", "crop", "pad"] | None = None
+    """How an image becomes a square. Default: as the tower was trained."""
+    max_tiles: PositiveInt | None = None
+    """The most tiles for one image, its overview included, in a model that tiles."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pretrained is None and self.language is None:
+            raise ValueError("name the model with model.language or model.pretrained.")
+        for key in ("language", "vision", "projector", "pixel_shuffle", "vision_layer"):
+            if self.pretrained is not None and getattr(self, key) is not None:
+                raise ValueError(f"model.pretrained is a whole model, so remove it or model.{key}.")
+        return self
+
+
+class Source(Section):
+    """One data set of a mixture. A bare string stands for its `path`."""
+
+    path: str
+    """A file, folder, glob or hub id, or `random` for random tokens."""
+    weight: PositiveFloat = 1.0
+    """Conversations: how often each row comes in an epoch. Text: this source's share of the samples."""
+    images: str | None = None
+    """Overrides `data.images`."""
+    text_column: str | None = None
+    """Overrides `data.text_column`."""
+    split: str = "train"
+    """The split of a hub data set."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Keeps this share of the rows, from the first."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, values: Any) -> Any:
+        return {"path": values} if isinstance(values, str) else values
+
+
+Sources = str | Annotated[list[Source], Field(min_length=1)]
+
+
+def as_sources(sources: Sources | None) -> list[Source]:
+    return [Source(path=sources)] if isinstance(sources, str) else sources or []
+
+
+class Stage(Section):
+    """Text that takes over from a given step."""
+
+    start: Annotated[int, Field(ge=2)]
+    """Its first step."""
+    train: Sources
+    """Its data, named like `data.train`."""
+    max_length: PositiveInt | None = None
+    """Overrides `data.max_length`."""
+    seed: NonNegativeInt | None = None
+    """Overrides `data.seed`."""
+
+
+class DataSection(Section):
+    train: Sources
+    """A file, folder, glob or hub id, or a list of sources. The format is detected."""
+    valid: Sources | None = None
+    """Validation data, named like `train`."""
+    valid_fraction: Fraction = 0.0
+    """Holds this share of `train` out for validation, with each image on one side."""
+    images: str | None = None
+    """The folder that image paths start from. Default: the data file's."""
+    max_length: PositiveInt = 2048
+    """The most tokens in a sample, image tokens included; for text, the window."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """Whether a bad row stops the run or is dropped and listed."""
+    questions_per_image: PositiveInt = 8
+    """Keeps up to this many rows with the same image in one step, where they share its computation."""
+    template: Literal["chat", "plain"] = "chat"
+    """plain: the images and the answer alone, as captions are in LLaVA's first stage."""
+    special_tokens: list[str] = Field(default_factory=list)
+    """Special tokens that the data means as tokens. Any other spelling of one is plain text."""
+    encoding: str | None = None
+    """Of text files. Default: detected."""
+    delimiter: str | None = None
+    """Of tables. Default: detected."""
+    sheet: str | None = None
+    """Of a workbook that has several with data."""
+    text_column: str | None = None
+    """The column to pretrain on. Default: `text`."""
+    reset_at_documents: bool = True
+    """Whether attention, state and positions stop where a document ends inside a window."""
+    stages: list[Stage] = Field(default_factory=list)
+    """Text that takes over from `train` at later steps."""
+    seed: NonNegativeInt | None = None
+    """Of the samples' order. Default: `train.seed`."""
+    workers: NonNegativeInt | None = None
+    """Background threads on each rank that tokenize and decode. Default: from the cores at hand."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.valid is not None and self.valid_fraction:
+            raise ValueError("set data.valid or data.valid_fraction, not both.")
+        starts = [stage.start for stage in self.stages]
+        if starts != sorted(set(starts)):
+            raise ValueError(f"stages must start at rising steps, not at {starts}.")
+        return self
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    """Of each adapter."""
+    alpha: PositiveFloat | None = None
+    """The update is scaled by alpha / rank. Default: twice the rank."""
+    parts: Annotated[list[Literal["language", "vision"]], Field(min_length=1)] = ["language"]
+    """The parts that get adapters. Their own weights are frozen."""
+    targets: list[str] | None = None
+    """The linear layers to adapt, such as `q_proj`. Default: all those in blocks."""
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+class TrainSection(Section):
+    epochs: PositiveFloat = 1
+    """Passes over the data, unless `steps` is set."""
+    steps: PositiveInt | None = None
+    """Optimizer steps."""
+    batch_size: PositiveInt = 32
+    """Samples in a step, over all ranks."""
+    seed: NonNegativeInt = 0
+    """Of random weights and the samples' order."""
+    lr: NonNegativeFloat = 1e-4
+    """The decoder's peak rate."""
+    projector_lr: NonNegativeFloat | None = None
+    """Default: `lr`; for a new projector ten times that, up to 1e-3."""
+    vision_lr: NonNegativeFloat | None = None
+    """Default: `lr`; for a pretrained tower without adapters a tenth of that."""
+    freeze: list[Part] = ["vision"]
+    """The parts whose own weights do not train."""
+    lora: Lora | None = None
+    """Trains low-rank adapters in place of whole weights."""
+    warmup_fraction: Fraction = 0.03
+    """The share of the steps that warm up, unless `warmup_steps` is set."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps that warm up."""
+    warmup_style: Literal["linear", "from-zero", "constant"] = "linear"
+    """from-zero is linear with a first step at rate 0, as in nanotron and transformers."""
+    decay: Literal["cosine", "linear", "1-sqrt", "constant"] = "cosine"
+    """How the rate falls from `lr` to `min_lr`."""
+    decay_start: NonNegativeInt | None = None
+    """Steps done before the decay begins. Default: the warm-up's."""
+    decay_steps: PositiveInt | None = None
+    """The decay's length. Default: the steps that remain."""
+    min_lr: NonNegativeFloat = 0.0
+    """The decoder's final rate. Other parts fall in proportion."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's."""
+    no_decay: list[str] | None = None
+    """Regular expressions for the names of parameters that do not decay. Default: gains and biases."""
+    clip: PositiveFloat | None = 1.0
+    """The largest gradient norm, or null."""
+    label_smoothing: Fraction = 0.0
+    """Of the training loss."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """auto is bf16 on a GPU that has it, else fp32. fp8 is bf16 with float8 products in the decoder's blocks."""
+    optimizer_state: Literal["fp32", "bf16"] = "fp32"
+    """bf16 keeps weights, gradients and moments in bf16 and rounds stochastically: 8 bytes a parameter, not 18."""
+    share_prefix: bool = True
+    """Whether samples of a step that begin with the same tokens and image compute that prefix once."""
+    token_budget: PositiveInt | None = None
+    """The most tokens in a micro-batch. Default: from the memory at hand."""
+    recompute: bool | None = None
+    """Whether blocks run again in backward to save memory. Default: when needed."""
+    compile: bool | None = None
+    """Whether blocks are compiled. Default: on a GPU."""
+    feature_cache_gib: NonNegativeFloat = 2.0
+    """Memory on each rank for a frozen tower's features."""
+    valid_every: PositiveInt | None = None
+    """Steps between validations. Default: ten in a run."""
+    valid_samples: PositiveInt | None = 1024
+    """The most samples in a validation, or null for all."""
+    checkpoint_every: PositiveInt = 500
+    """Steps between checkpoints. The last step always has one."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest stay on disk."""
+    allow_changes: bool = False
+    """Resumes although the recipe or the data changed in a way that alters the training."""
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """Where metrics go besides `metrics.jsonl`."""
+
+
+class EvalSection(Section):
+    questions: str
+    """Questions to answer during training. The model that scores best is kept in `best/`."""
+    metric: str = "exact"
+    """As in `vlm eval`."""
+    images: str | None = None
+    """The folder that their image paths start from. Default: the file's."""
+    every: PositiveInt | None = None
+    """Steps between evaluations. Default: at every checkpoint."""
+    limit: PositiveInt | None = None
+    """Uses only the first questions."""
+
+
+class ParallelSection(Section):
+    dp: PositiveInt | None = None
+    """Data-parallel ranks. Default: 1, or under a launcher the ranks that tp and pp leave."""
+    tp: PositiveInt = 1
+    """Tensor-parallel ranks."""
+    pp: PositiveInt = 1
+    """Pipeline stages."""
+    zero: Annotated[int, Field(ge=0, le=3)] = 0
+    """What data-parallel ranks shard: 1 the optimizer's state, 2 also gradients, 3 also parameters."""
+    offload: bool = False
+    """Keeps the optimizer and its shards in host memory."""
+    sequence_parallel: bool = False
+    """Splits the residual stream's tokens over the tensor-parallel ranks."""
+    schedule: Literal["1f1b", "afab"] = "1f1b"
+    """The pipeline's. afab runs all forward passes, then all backward passes."""
+    engine: Literal["torch", "deepspeed"] = "torch"
+    """torch is FSDP2."""
+    deepspeed: str | None = None
+    """A DeepSpeed JSON file, for that engine."""
+
+
+class Recipe(Section):
+    model: ModelSection
+    data: DataSection
+    train: TrainSection = TrainSection()
+    eval: EvalSection | None = None
+    parallel: ParallelSection = ParallelSection()
+    output: str = "runs/default"
+    """The run's folder. Default: `runs/` and the recipe file's name."""
+
+    @property
+    def data_seed(self) -> int:
+        return self.train.seed if self.data.seed is None else self.data.seed
+
+    def save(self, path: str | Path) -> None:
+        """Writes the recipe as YAML, with every default spelled out."""
+        write_text(Path(path), yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True))

@@ -1,0 +1,43 @@
+"""The base of every typed setting, and the wording of its errors."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from vlm.errors import InputError, did_you_mean
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {did_you_mean(str(key), cls.model_fields)}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, where: str) -> Self:
+        """Validates users' values; `where` names their file or section in the error."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(f"{where}: {_describe(error)}") from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some keys changed."""
+        return self.model_validate({**{key: getattr(self, key) for key in self.model_fields_set}, **changes})
+
+
+def _describe(error: ValidationError) -> str:
+    # A value that fits no member of a union fails once for each; the deepest failure is the one that was meant.
+    first = error.errors()[0]["loc"][:2]
+    fault = max((each for each in error.errors() if each["loc"][:2] == first), key=lambda each: len(each["loc"]))
+    key = ".".join(str(part) for part in fault["loc"] if part not in ("str", "int", "float") and "[" not in str(part))
+    if fault["type"] == "missing":
+        return f"{key} is missing. Add it to the recipe."
+    if fault["type"] == "value_error":
+        return ": ".join(filter(None, [key, str(fault["ctx"]["error"])]))
+    return f"{key} cannot be {fault['input']!r}. {fault['msg']}."

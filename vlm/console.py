@@ -1,0 +1,66 @@
+"""Messages and progress bars. They go to stderr, so that stdout holds results alone."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger("vlm")
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class _Handler(logging.Handler):
+    """Prints through the console, which keeps a running progress bar below the message."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+def show_messages() -> None:
+    if not log.handlers:
+        log.addHandler(_Handler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count=1, status="")`. A terminal gets a bar, and a log file an occasional line."""
+    shown = log.isEnabledFor(logging.INFO)
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[status]}", markup=False))
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        *columns,
+        TimeRemainingColumn(),
+        console=stderr,
+        disable=not (shown and stderr.is_terminal),
+        speed_estimate_period=600,
+    )
+    task_id = bar.add_task(title, total=total, completed=done, status="")
+    last_line = time.monotonic()
+
+    def advance(count: int = 1, status: str = "") -> None:
+        nonlocal last_line
+        bar.update(task_id, advance=count, status=status)
+        if bar.disable and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            task = bar.tasks[0]
+            left = "" if task.time_remaining is None else f"{task.time_remaining / 60:.1f} min left"
+            log.info("  ".join(filter(None, [f"{title} {task.completed:.0f}/{total}", status, left])))
+
+    if bar.disable:
+        yield advance
+    else:
+        with bar:
+            yield advance

@@ -1,0 +1,34 @@
+"""The one form that every instruction format is read into."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from vlm.batch import ImageSource
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Text and images in order. Text is only ever text, whatever token it spells.
+
+    No placeholder is left in it, nor the line break that set a placeholder apart: the chat template decides what
+    stands around an image.
+    """
+
+    role: Role
+    parts: tuple[str | ImageSource, ...]
+    supervised: bool = True  # false for an assistant turn that is context only
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+
+    @property
+    def images(self) -> list[ImageSource]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageSource)]

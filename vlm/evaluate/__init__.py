@@ -1,0 +1,1 @@
+"""Image-QA evaluation: questions, predictions, metrics and reports."""

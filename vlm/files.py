@@ -1,0 +1,36 @@
+"""The cache folder, and writes that appear whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def cache_folder(kind: str) -> Path:
+    """Where indexes and caches of one kind go, since data folders may be read-only."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("VLM_CACHE") or user_cache / "vlm") / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Yields a scratch path beside `target`. The file or folder made there is renamed to it on success."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            scratch.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    with publishing(target) as scratch:
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Each kernel is a plain PyTorch reference and a fast path behind one call."""

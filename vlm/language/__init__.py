@@ -1,0 +1,1 @@
+"""The decoder: blocks, their mixers and the vocabulary."""

@@ -1,0 +1,1 @@
+"""Ranks, the device mesh, collectives and sharded parameters."""

@@ -1,0 +1,1 @@
+"""The training loop, and the optimizer, schedule and engines that it drives."""
