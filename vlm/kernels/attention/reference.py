@@ -1,0 +1,78 @@
+"""Packed attention in plain PyTorch. It works stretch by stretch, so that no mask grows with the stream."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+MERGED_TOKENS = 128  # below this, one call with a mask costs less than a call for each group
+MASKED_QUERIES = 256
+
+
+@dataclass
+class _Stretch:
+    """Whole groups that one call handles: `rows` plain samples of equal length, or anything if `rows` is 0."""
+
+    start: int
+    end: int
+    rows: int
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, visible_until: Tensor, groups: Tensor, scale: float) -> Tensor:
+    """q (T, H, D), k and v (T, Hkv, D) -> (T, H, D)."""
+    visible_until = visible_until.cpu()
+    stretches = _stretches(visible_until, groups)
+    # One split has one backward pass, where each slice would fill a gradient as long as the stream.
+    pieces = zip(*(x.split([len(stretch) for stretch in stretches]) for x in (q, k, v)), strict=True)
+    outputs = []
+    for stretch, (q, k, v) in zip(stretches, pieces, strict=True):
+        if stretch.rows:
+            outputs.append(_attend(q, k, v, scale, rows=stretch.rows))
+        else:
+            outputs += _attend_masked(q, k, v, scale, visible_until[stretch.start : stretch.end] - stretch.start)
+    return torch.cat(outputs)
+
+
+def _stretches(visible_until: Tensor, groups: Tensor) -> list[_Stretch]:
+    ends_early = visible_until[:-1] < visible_until[1:]  # true at the last token of a sample that others follow
+    ends_before = [0, *ends_early.cumsum(0).tolist()]
+    stretches: list[_Stretch] = []
+    for start, end in pairwise(groups.tolist()):
+        if start == end:
+            continue
+        plain = ends_before[end - 1] == ends_before[start]
+        last = stretches[-1] if stretches else None
+        if last and plain and len(last) == last.rows * (end - start):
+            last.end, last.rows = end, last.rows + 1
+        elif last and end - last.start <= MERGED_TOKENS:
+            last.end, last.rows = end, 0
+        else:
+            stretches.append(_Stretch(start, end, rows=int(plain)))
+    return stretches
+
+
+def _attend_masked(q: Tensor, k: Tensor, v: Tensor, scale: float, visible_until: Tensor) -> list[Tensor]:
+    """A long shared prefix is plainly causal. The other queries go in chunks, each with only the keys that it sees."""
+    length = len(q)
+    prefix = int((visible_until == length).cumprod(0).sum()) if length > MERGED_TOKENS else 0
+    outputs = [_attend(q[:prefix], k[:prefix], v[:prefix], scale)] if prefix else []
+    for start in range(prefix, length, MASKED_QUERIES):
+        end = min(start + MASKED_QUERIES, length)
+        queries = torch.arange(start, end)[:, None]
+        (keys,) = (visible_until[:end] > start).nonzero(as_tuple=True)
+        mask = ((keys <= queries) & (queries < visible_until[keys])).to(q.device)
+        seen = (x if len(keys) == length else x.index_select(0, keys.to(q.device)) for x in (k, v))
+        outputs.append(_attend(q[start:end], next(seen), next(seen), scale, mask=mask))
+    return outputs
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int = 1, mask: Tensor | None = None) -> Tensor:
+    """Attention within each of `rows` equal parts of the tokens: causal, unless there is a mask."""
+    q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v))
+    out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)
