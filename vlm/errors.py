@@ -13,6 +13,10 @@ class RowError(InputError):
     """A fault in one row. Whoever knows the file and the row turns it into a `Problem`."""
 
 
+class HubError(InputError):
+    """The hub cannot be reached, and its cache lacks what is needed."""
+
+
 class RunError(Exception):
     """Work that began well cannot go on. Commands print the message and exit with 1."""
 
