@@ -81,8 +81,8 @@ class Stage(Section):
 
     start: Annotated[int, Field(ge=2)]
     """Its first step."""
-    train: Sources
-    """Its data, named like `data.train`."""
+    train: Sources | None = None
+    """Overrides `data.train`."""
     max_length: PositiveInt | None = None
     """Overrides `data.max_length`."""
     seed: NonNegativeInt | None = None
@@ -116,6 +116,10 @@ class DataSection(Section):
     """Of a workbook that has several with data."""
     text_column: str | None = None
     """The column to pretrain on. Default: `text`."""
+    concatenate: bool = False
+    """Whether several sources of text are joined, so that each counts by its size and not by its `weight`."""
+    add_eos: bool = True
+    """Whether the tokenizer's end token follows each document."""
     reset_at_documents: bool = True
     """Whether attention, state and positions stop where a document ends inside a window."""
     stages: list[Stage] = Field(default_factory=list)
