@@ -160,6 +160,10 @@ class DecoderConfig(Section):
         return self.head_dim or self.width // self.heads
 
     @property
+    def residual_init_std(self) -> float:
+        return self.init_std / math.sqrt(2 * self.layers)
+
+    @property
     def can_share_prefix(self) -> bool:
         """Only plain attention can continue several samples from one prefix."""
         return set(self.mixers) == {"a"}

@@ -1,0 +1,175 @@
+"""From a step's examples to micro-batches: share prefixes, spread the work, lay out flat streams."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.batch import IGNORE_INDEX, Batch, Boundaries, Example, Images, ImageSource
+
+
+@dataclass(frozen=True)
+class Group:
+    """Examples whose first `prefix` tokens are computed once."""
+
+    examples: tuple[Example, ...]
+    prefix: int = 0
+
+    @cached_property
+    def size(self) -> int:
+        return self.prefix + sum(len(example) - self.prefix for example in self.examples)
+
+    def split(self, limit: int) -> Iterator["Group"]:
+        """Groups of at most `limit` tokens, or of one example."""
+        members: list[Example] = []
+        size = self.prefix
+        for example in self.examples:
+            if members and size + len(example) - self.prefix > limit:
+                yield _group(members, self.prefix)
+                members, size = [], self.prefix
+            members.append(example)
+            size += len(example) - self.prefix
+        yield _group(members, self.prefix)
+
+
+def group_examples(examples: Sequence[Example], share_prefix: bool) -> list[Group]:
+    """Joins the examples that are alike up to the end of their first image, if `share_prefix`."""
+    alike: dict[object, list[Example]] = {}
+    for index, example in enumerate(examples):
+        key: object = index
+        if share_prefix and example.images:
+            first = example.images[0]
+            key = (first.source.key, example.ids[: first.positions[-1] + 1].tobytes())
+        alike.setdefault(key, []).append(example)
+    return [_group(members, _common_prefix(members)) for members in alike.values()]
+
+
+def spread(groups: Sequence[Group], budget: int, ranks: int = 1, at_least: int = 1) -> list[list[list[Group]]]:
+    """For each rank the same number of evenly filled micro-batches, some perhaps empty, each within the budget."""
+    fair_share = math.ceil(sum(group.size for group in groups) / ranks)
+    parts = [part for group in groups for part in group.split(min(budget, fair_share))]
+    parts.sort(key=lambda part: -part.size)
+    budget = max([budget, *(part.size for part in parts[:1])])
+    count = max(at_least, math.ceil(sum(part.size for part in parts) / (budget * ranks)))
+    while (bins := _fill_evenly(parts, count * ranks, budget)) is None:
+        count += 1
+    return [bins[rank::ranks] for rank in range(ranks)]
+
+
+def place(groups: Sequence[Group]) -> list[tuple[Example, np.ndarray]]:
+    """Each example, with the row of the stream that each of its tokens has."""
+    placed = []
+    end = 0
+    for group in groups:
+        shared = np.arange(end, end + group.prefix)
+        end += group.prefix
+        for example in group.examples:
+            own = np.arange(end, end + len(example) - group.prefix)
+            placed.append((example, np.concatenate([shared, own])))
+            end += len(own)
+    return placed
+
+
+def pack(
+    groups: Sequence[Group], pixels: Callable[[ImageSource], Tensor] | None = None, multiple: int = 1, length: int = 1
+) -> Batch:
+    """One stream of at least `length` tokens. Tokens and supervised rows are each rounded up to a `multiple`."""
+    ends = list(accumulate(group.size for group in groups))
+    used = ends[-1] if ends else 0
+    length = _round_up(max(used, length), multiple)
+    placed = place(groups)
+
+    ids, targets = np.zeros(length, np.int64), np.full(length, IGNORE_INDEX, np.int64)
+    positions, visible_until = np.zeros(length, np.int32), np.full(length, length, np.int32)
+    offsets, shared = [0], []
+    for example, rows in placed:
+        ids[rows], targets[rows] = example.ids, example.targets
+        # A prefix is written once for each example, so it ends up visible until the last one ends.
+        for start, stop in pairwise((0, *example.restarts, len(example))):
+            positions[rows[start:stop]] = np.arange(stop - start)
+            visible_until[rows[start:stop]] = rows[stop - 1] + 1
+    for group, end in zip(groups, ends, strict=True):
+        restarts = group.examples[0].restarts
+        offsets += [*(end - group.size + restart for restart in restarts), end]
+        shared += [group.prefix > 0] * (len(restarts) + 1)
+    if used < length:
+        offsets.append(length)
+        shared.append(False)
+
+    group_start = np.repeat(offsets[:-1], np.diff(offsets)).astype(np.int32)
+    arrays = (positions, visible_until, group_start, np.array(offsets, np.int32), np.array(shared))
+    supervised = np.flatnonzero(targets != IGNORE_INDEX)
+    padding = (0, _round_up(max(len(supervised), 1), multiple) - len(supervised))
+    return Batch(
+        ids=torch.from_numpy(ids),
+        boundaries=Boundaries(*map(torch.from_numpy, arrays)),
+        rows=torch.from_numpy(np.pad(supervised, padding)),
+        targets=torch.from_numpy(np.pad(targets[supervised], padding, constant_values=IGNORE_INDEX)),
+        images=pixels and _gather_images(placed, length, pixels),
+    )
+
+
+def _group(members: list[Example], prefix: int) -> Group:
+    return Group(tuple(members), prefix if len(members) > 1 else 0)
+
+
+def _common_prefix(examples: list[Example]) -> int:
+    """The tokens that all have alike, before any target, any image that differs and each one's last token."""
+    first = examples[0]
+    prefix = min(len(example) for example in examples) - 1
+    for example in examples:
+        stops = (example.ids[:prefix] != first.ids[:prefix]) | (example.targets[:prefix] != IGNORE_INDEX)
+        prefix = int(stops.argmax()) if stops.any() else prefix
+        for own, firsts in zip(example.images, first.images, strict=False):
+            if own.source.key != firsts.source.key:
+                prefix = min(prefix, int(own.positions[0]))
+    return prefix
+
+
+def _fill_evenly(largest_first: list[Group], count: int, budget: int) -> list[list[Group]] | None:
+    bins: list[list[Group]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for group in largest_first:
+        load, index = loads[0]
+        if load + group.size > budget:
+            return None
+        bins[index].append(group)
+        heapq.heapreplace(loads, (load + group.size, index))
+    return bins
+
+
+def _gather_images(
+    placed: list[tuple[Example, np.ndarray]], length: int, pixels: Callable[[ImageSource], Tensor]
+) -> Images | None:
+    """Each distinct image once, however many slots show it."""
+    tiles: dict[str, Tensor] = {}
+    first_feature: dict[str, int] = {}
+    feature_at = np.full(length, -1, np.int64)
+    total = 0
+    for example, rows in placed:
+        for slot in example.images:
+            key, count = slot.source.key, len(slot.positions)
+            if key not in tiles:
+                tiles[key], first_feature[key] = pixels(slot.source), total
+                total += count
+            feature_at[rows[slot.positions]] = first_feature[key] + np.arange(count)
+    if not tiles:
+        return None
+    slots = np.flatnonzero(feature_at >= 0)
+    return Images(
+        keys=tuple(tiles),
+        tiles=tuple(len(each) for each in tiles.values()),
+        pixels=torch.cat(list(tiles.values())),
+        rows=torch.from_numpy(slots),
+        features=torch.from_numpy(feature_at[slots]),
+    )
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple

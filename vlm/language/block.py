@@ -1,0 +1,75 @@
+"""A block: a mixer and an optional MLP, each behind a norm and added to the residual stream."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vlm.config.architecture import DecoderConfig
+from vlm.kernels.activations import activate
+from vlm.language.attention import Attention
+from vlm.language.context import Context
+from vlm.parallel.initializers import normal
+from vlm.parallel.layers import Linear, Norm
+from vlm.parallel.tensor import TensorParallel
+
+
+class Mixer(Protocol):
+    """Mixes tokens. The block applies `o_proj` to the result, since it may need only some of its rows."""
+
+    o_proj: Linear
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        """(T, width) -> (T, this rank's channels)."""
+
+
+# By the letters of `DecoderConfig.pattern`. Each is built from the config, the block's index and the group.
+MIXERS: dict[str, Callable[[DecoderConfig, int, TensorParallel], Mixer]] = {
+    "a": Attention,
+}
+
+
+class MLP(nn.Module):
+    def __init__(self, config: DecoderConfig, tp: TensorParallel) -> None:
+        super().__init__()
+        self.activation = config.activation
+        width, inner, bias = config.width, config.mlp_width, config.mlp_bias
+        if self.activation == "swiglu":
+            self.gate_proj = Linear(width, inner, normal(config.init_std), bias=bias, tp=tp, split="outputs")
+        self.up_proj = Linear(width, inner, normal(config.init_std), bias=bias, tp=tp, split="outputs")
+        self.down_proj = Linear(inner, width, normal(config.residual_init_std), bias=bias, tp=tp, split="inputs")
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(activate(self.activation, self.up_proj(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: DecoderConfig, index: int, tp: TensorParallel) -> None:
+        super().__init__()
+        self.tp = tp
+        self.recompute = False
+        self.mixer_norm = Norm(config.norm, config.width, config.norm_eps, tp)
+        self.mixer = MIXERS[config.mixers[index]](config, index, tp)
+        self.mlp: MLP | None = None
+        if config.mlp_width:
+            self.mlp_norm = Norm(config.norm, config.width, config.norm_eps, tp)
+            self.mlp = MLP(config, tp)
+
+    def forward(self, x: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
+        """(T, width) -> (T, width), or only the given rows of it."""
+        if self.recompute:
+            return checkpoint(self._compute, x, context, rows, use_reentrant=False, preserve_rng_state=False)
+        return self._compute(x, context, rows)
+
+    def _compute(self, x: Tensor, context: Context, rows: Tensor | None) -> Tensor:
+        mixed = self.mixer(self.tp.enter(self.mixer_norm(x)), context)
+        if rows is not None:
+            x, mixed = x.index_select(0, rows), mixed.index_select(0, rows)
+        x = x + self.mixer.o_proj(mixed)
+        if self.mlp is not None:
+            x = x + self.mlp(self.tp.enter(self.mlp_norm(x)))
+        return x

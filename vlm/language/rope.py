@@ -1,0 +1,33 @@
+"""Rotary position embeddings, with each head's two halves as the pairs."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from vlm.config.architecture import RopeScaling
+
+
+def rotation(positions: Tensor, head_width: int, theta: float, scaling: RopeScaling | None) -> Tensor:
+    """(T,) -> (2, T, 1, head_width / 2): cosines and sines, in fp32."""
+    angles = positions[:, None, None].float() * _frequencies(head_width, theta, scaling, positions.device)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """x: (T, heads, head_width)."""
+    cos, sin = rotation[0], rotation[1]
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+@cache
+def _frequencies(head_width: int, theta: float, scaling: RopeScaling | None, device: torch.device) -> Tensor:
+    frequencies = 1.0 / theta ** (torch.arange(0, head_width, 2).float() / head_width)
+    if scaling is not None:
+        # Waves that turn often within the original context stay, slow ones are stretched, and those between blend.
+        turns = frequencies * scaling.original_max_positions / (2 * math.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    return frequencies.to(device)

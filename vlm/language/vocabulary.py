@@ -1,0 +1,51 @@
+"""Tables with a row for each token or position."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.kernels.linear import linear
+from vlm.kernels.loss import linear_cross_entropy
+from vlm.parallel.initializers import Init
+from vlm.parallel.parameters import Layer, Spec, local
+from vlm.parallel.tensor import TensorParallel
+
+ROW_ALIGNMENT = 8  # a GPU multiplies matrices of other sizes at a fraction of its speed
+
+
+class Table(Layer):
+    """An embedding, a head or both, with its rows split over the ranks."""
+
+    weight: Tensor
+
+    def __init__(self, size: int, width: int, init: Init, tp: TensorParallel) -> None:
+        super().__init__(tp)
+        self.declare("weight", Spec((size, width), init, split=0, unit=ROW_ALIGNMENT, decays=True))
+        rows = self.weight.shape[0]
+        self.size = size
+        self.first_id = tp.rank * rows
+        self.real_rows = max(0, min(rows, size - self.first_id))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """(T,) -> (T, width), with zeros for the ids that other ranks hold."""
+        if self.tp.size == 1:
+            return F.embedding(ids, local(self.weight))
+        rows = ids - self.first_id
+        mine = (rows >= 0) & (rows < self.real_rows)
+        return F.embedding(rows * mine, local(self.weight)) * mine[:, None]
+
+    def loss(self, hidden: Tensor, targets: Tensor, label_smoothing: float) -> Tensor:
+        """The cross-entropy summed over (R,) targets, without ever holding all logits."""
+        return linear_cross_entropy(
+            hidden,
+            local(self.weight),
+            targets,
+            first_id=self.first_id,
+            columns=self.real_rows,
+            vocabulary=self.size,
+            group=self.tp.group,
+            label_smoothing=label_smoothing,
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(R, width) -> (R, this rank's part of the vocabulary), in fp32."""
+        return linear(hidden, local(self.weight))[:, : self.real_rows].float()

@@ -1,0 +1,104 @@
+"""The linear layer and the norm that towers and decoders are made of."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.kernels.float8 import float8_linear
+from vlm.kernels.linear import linear
+from vlm.parallel.initializers import Init, ones, uniform, zeros
+from vlm.parallel.parameters import Layer, Spec, local
+from vlm.parallel.tensor import ALONE, TensorParallel
+
+
+class Linear(Layer):
+    """Column-parallel when its outputs are split, row-parallel when its inputs are, and otherwise whole.
+
+    A column-parallel layer reads what `tp.enter` returned, and a row-parallel one writes to the residual stream.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    lora_a: Tensor
+    lora_b: Tensor
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        init: Init,
+        *,
+        bias: bool = False,
+        bias_init: Init = zeros,
+        tp: TensorParallel = ALONE,
+        split: Literal["outputs", "inputs"] | None = None,
+        unit: int = 1,
+    ) -> None:
+        super().__init__(tp)
+        self.split = split
+        self.float8 = False
+        self.lora_scale: float | None = None
+        dimension = {"outputs": 0, "inputs": 1, None: None}[split]
+        self.declare("weight", Spec((outputs, inputs), init, dimension, unit, decays=True))
+        if bias:
+            self.declare("bias", Spec((outputs,), bias_init, 0 if split == "outputs" else None, unit))
+        else:
+            self.bias = None
+
+    def adapt(self, rank: int, scale: float) -> None:
+        """Adds a LoRA adapter. The factor that touches the split dimension is split with it."""
+        weight = self.specs["weight"]
+        outputs, inputs = weight.shape
+        a_split, b_split = (weight.split if self.split == side else None for side in ("inputs", "outputs"))
+        self.declare("lora_a", replace(weight, shape=(rank, inputs), init=uniform(inputs**-0.5), split=a_split))
+        self.declare("lora_b", replace(weight, shape=(outputs, rank), init=zeros, split=b_split))
+        self.lora_scale = scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else local(self.bias)
+        if self.split != "inputs" or self.tp.size == 1:
+            return self.product(x, bias)
+        y = self.tp.leave(self.product(x))
+        return y if bias is None else y + self.tp.on_stream(bias)
+
+    def product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """This rank's share of the result, before any communication."""
+        if self.float8:
+            y = float8_linear(x, local(self.weight))
+            y = y if bias is None else y + bias
+        else:
+            y = linear(x, local(self.weight), bias)
+        if self.lora_scale is None:
+            return y
+        a, b = local(self.lora_a), local(self.lora_b)
+        if self.split == "outputs":
+            a = self.tp.fan_out(a)
+        elif self.split == "inputs":
+            b = self.tp.fan_out(b)
+        return y + linear(linear(x, a) * self.lora_scale, b)
+
+
+class Norm(Layer):
+    """RMSNorm or LayerNorm over the last dimension, of the residual stream or (`per_head`) of this rank's heads."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self, kind: Literal["rms", "layer"], width: int, eps: float, tp: TensorParallel = ALONE, per_head: bool = False
+    ) -> None:
+        super().__init__(tp)
+        self.kind, self.eps, self.per_head = kind, eps, per_head
+        self.declare("weight", Spec((width,), ones))
+        if kind == "layer":
+            self.declare("bias", Spec((width,), zeros))
+
+    def forward(self, x: Tensor) -> Tensor:
+        replicated = self.tp.fan_out if self.per_head else self.tp.on_stream
+        weight = replicated(local(self.weight))
+        x = x.to(weight.dtype)
+        if self.kind == "rms":
+            return F.rms_norm(x, weight.shape, weight, self.eps)
+        return F.layer_norm(x, weight.shape, weight, replicated(local(self.bias)), self.eps)
