@@ -1,0 +1,103 @@
+"""Parquet and Arrow files. Reading in order streams them; reading at random maps an uncompressed copy."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vlm.data.rows.file import Row, RowFile
+from vlm.data.rows.store import Stored
+from vlm.errors import InputError, RowError
+
+BATCH_ROWS = 256  # few, since a row may hold images
+
+
+class ArrowRows(RowFile):
+    def __init__(self, stored: Stored) -> None:
+        self.name, self.folder, self.fingerprint = str(stored.origin), stored.origin.parent, stored.key
+        self._stored = stored
+        with stored.path.open("rb") as stream:
+            self._magic = stream.read(4)
+        with self._reading():
+            if self._magic == b"PAR1":
+                self._length = pq.read_metadata(stored.path).num_rows
+            else:
+                self._length = sum(map(len, self._stream()))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        batches, starts = self._mapped
+        which = bisect_right(starts, index) - 1
+        return row_of(batches[which], index - starts[which])
+
+    def scan(self) -> Iterator[Row | RowError]:
+        with self._reading():
+            for batch in self._stream():
+                yield from rows_of(batch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mapped"}
+
+    def _stream(self) -> Iterator[pa.RecordBatch]:
+        if self._magic == b"PAR1":
+            with pq.ParquetFile(self._stored.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+                yield from parquet.iter_batches(BATCH_ROWS, use_threads=False)
+            return
+        with pa.memory_map(str(self._stored.path)) as source:
+            if self._magic == b"ARRO":
+                reader = pa.ipc.open_file(source)
+                yield from map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                yield from pa.ipc.open_stream(source)
+
+    @cached_property
+    def _mapped(self) -> tuple[list[pa.RecordBatch], list[int]]:
+        """The batches, which take address space but no memory, and the first row of each."""
+
+        def write(target: Path) -> None:
+            with pa.ipc.new_stream(str(target), next(self._stream()).schema) as writer:
+                for batch in self._stream():
+                    writer.write_batch(batch)
+
+        with self._reading():
+            mappable = self._stored.converted("arrow", write) if self._magic in (b"PAR1", b"ARRO") else self._stored
+            with pa.memory_map(str(mappable.path)) as source:
+                batches = list(pa.ipc.open_stream(source))
+        return batches, list(accumulate(map(len, batches), initial=0))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            kind = "Parquet" if self._magic == b"PAR1" else "Arrow"
+            raise InputError(f"{self.name} cannot be read as {kind} ({error}). Copy or download it again.") from None
+
+
+def row_of(batch: pa.RecordBatch | pa.Table, index: int) -> Row:
+    try:
+        return batch.slice(index, 1).to_pylist()[0]
+    except (ValueError, OverflowError) as error:  # text that is not UTF-8, a date out of range
+        raise RowError(f"a value cannot be read ({error}). Correct or remove the row.") from None
+
+
+def rows_of(batch: pa.RecordBatch | pa.Table) -> Iterator[Row | RowError]:
+    for start in range(0, len(batch), BATCH_ROWS):
+        piece = batch.slice(start, BATCH_ROWS)
+        try:
+            yield from piece.to_pylist()
+        except (ValueError, OverflowError):
+            for index in range(len(piece)):
+                try:
+                    yield row_of(piece, index)
+                except RowError as error:
+                    yield error

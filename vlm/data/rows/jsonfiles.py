@@ -1,0 +1,213 @@
+"""JSON arrays and JSON Lines, read in place through an index of where each row lies."""
+
+import codecs
+import json
+import re
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+
+from vlm.data.rows.encoding import BLOCK, reading
+from vlm.data.rows.file import MAX_ROW_BYTES, ROW_TOO_LARGE, Row, RowFile
+from vlm.data.rows.listing import suffix_of
+from vlm.data.rows.store import Stored
+from vlm.errors import InputError, RowError
+
+Span = tuple[int, int, int]  # a row's offset, size and checksum
+
+_FAULT = "\0fault"  # the only key of a converted row that stands for a malformed one
+# Between rows: white space, commas, the marks of files that were joined, comments and Markdown's fences.
+_GAP = re.compile(r"(?:[ \t\r\n,\x1a]+|\xef\xbb\xbf|(?://|```)[^\r\n]*)*+")
+_WRAPPERS = ("data", "rows", "records", "examples", "samples", "items", "annotations", "questions")
+
+
+class _Decimal(float):
+    """A number that prints as it was written: the answer 1.50 is not 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_float=_Decimal)
+_SKIMMER = json.JSONDecoder(strict=False, parse_int=len)  # only finds where values end
+
+
+class JsonRows(RowFile):
+    def __init__(self, stored: Stored) -> None:
+        def write_index(target: Path) -> None:
+            with stored.path.open("rb") as stream, target.open("wb") as index:
+                spans = _line_spans(stream) if _is_lines(stored.path) else _value_spans(stream, stored.origin)
+                for span in spans:
+                    array("q", span).tofile(index)
+
+        self.name, self.folder, self.fingerprint = str(stored.origin), stored.origin.parent, stored.key
+        self._path = stored.path
+        self._spans = np.fromfile(stored.converted("index", write_index).path, np.int64).reshape(-1, 3)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __getitem__(self, index: int) -> Row:
+        # No handle is kept: threads and forks would share its position, and a folder may hold thousands of files.
+        with reading(Path(self.name)), self._path.open("rb", buffering=0) as stream:
+            return self._read(stream, index)
+
+    def scan(self) -> Iterator[Row | RowError]:
+        with reading(Path(self.name)), self._path.open("rb") as stream:
+            for index in range(len(self)):
+                try:
+                    yield self._read(stream, index)
+                except RowError as error:
+                    yield error
+
+    def _read(self, stream: BinaryIO, index: int) -> Row:
+        offset, size, checksum = self._spans[index].tolist()
+        if size > MAX_ROW_BYTES:
+            raise RowError(ROW_TOO_LARGE)
+        stream.seek(offset)
+        content = stream.read(size)
+        if zlib.crc32(content) != checksum:
+            raise InputError(f"{self.name} changed while it was being read. Restore it, or start again.")
+        return _parse(content)
+
+
+def is_json(stored: Stored) -> bool:
+    head = _head(stored.path)
+    named_json = suffix_of(stored.origin) in (".json", ".jsonl", ".ndjson")
+    if named_json and (not head or re.search(r"^[{\[]", head, re.MULTILINE)):
+        return True
+    return bool(re.match(r'\{\s*["}]|\[\s*[{\]]', head))
+
+
+def open_json(stored: Stored) -> RowFile:
+    rows = JsonRows(stored)
+    # A lone object such as {"version": 1, "data": [...]} is a wrapping, not a row.
+    if len(rows) == 1 and isinstance(only := next(rows.scan()), dict):
+        lists = [value for key, value in only.items() if key.lower() in _WRAPPERS and isinstance(value, list)]
+        if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]):
+            return converted_rows(stored, lists[0])
+    return rows
+
+
+def converted_rows(stored: Stored, rows: Iterable[Row | RowError], *settings: object) -> RowFile:
+    """Keeps rows as JSON Lines in the cache. `rows` is not touched if they are there already."""
+
+    def write(target: Path) -> None:
+        with target.open("w", encoding="ascii") as lines:
+            for row in rows:
+                print(json.dumps({_FAULT: str(row)} if isinstance(row, RowError) else row), file=lines)
+
+    return JsonRows(stored.converted("jsonl", write, *settings))
+
+
+def _parse(content: bytes) -> Row:
+    try:
+        row = _DECODER.decode(content.decode())
+    except UnicodeDecodeError as error:
+        passage = content[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
+        raise RowError(f"the row is not UTF-8 at {passage!r}. Correct it, or set data.encoding.") from None
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"the row is not valid JSON: {_describe(error)}. Correct or remove it.") from None
+    if not isinstance(row, dict):
+        raise RowError(f"the row is {row!r:.60}, not an object with keys. Correct or remove it.")
+    if _FAULT in row:
+        raise RowError(row[_FAULT])
+    return row
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    return f"{error.msg.removesuffix(' at')} at {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}"
+
+
+def _after_gap(text: str, position: int = 0) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _head(path: Path) -> str:
+    with path.open("rb") as stream:
+        head = stream.read(BLOCK).decode("latin-1")
+    return head[_after_gap(head) :]
+
+
+def _is_lines(path: Path) -> bool:
+    """Whether each line is a row, so that a broken one spoils no other. Else rows may spread over lines."""
+    head = _head(path)
+    lines = [line[0].strip() for line in islice(re.finditer(r"[^\n]*\S", head), 20)]
+    if not lines or "\r" in lines[0] or re.match(r"\[\s*($|[{\]])", head):
+        return False
+    try:
+        _SKIMMER.decode(lines[0].removesuffix(","))
+    except (ValueError, RecursionError):
+        whole = sum(line.startswith("{") and line.endswith("}") for line in lines)
+        return len(lines) == 1 or (lines[0] != "{" and 2 * whole >= len(lines))
+    return True
+
+
+def _line_spans(stream: BinaryIO) -> Iterator[Span]:
+    offset = 0
+    while line := stream.readline(MAX_ROW_BYTES + 1):
+        size = len(line)
+        if size > MAX_ROW_BYTES:
+            while line and not line.endswith(b"\n"):
+                line = stream.readline(BLOCK)
+                size += len(line)
+            yield offset, size, 0
+        else:
+            start = 0 if line.startswith(b"{") else _after_gap(line.decode("latin-1"))
+            if row := line[start:].rstrip(b" \t\r\n,"):
+                yield offset + start, len(row), zlib.crc32(row)
+        offset += size
+
+
+def _value_spans(stream: BinaryIO, name: Path) -> Iterator[Span]:
+    """The items of an array, or values that follow one another, through a window that slides over the file.
+
+    The window is decoded as Latin-1, in which a character is a byte and UTF-8 never spells JSON's punctuation.
+    """
+    window, position, offset, lines, rows = "", 0, 0, 1, 0
+    in_array = at_end = False
+
+    def refuse(reason: str, at: int) -> InputError:
+        return InputError(f"{name}, row {rows + 1} (line {lines + window.count(chr(10), 0, at)}): {reason}")
+
+    while True:
+        start = _after_gap(window, position)
+        if window.startswith("]" if in_array else "[", start):
+            in_array, position = not in_array, start + 1
+            continue
+        if at_end and start == len(window):
+            if in_array:
+                raise refuse("the file ends before its closing ], so it was cut short. Copy it again.", start)
+            return
+        try:
+            _, end = _SKIMMER.raw_decode(window, start)
+            if at_end or end < len(window):
+                yield offset + start, end - start, zlib.crc32(codecs.latin_1_encode(window[start:end])[0])
+                position, rows = end, rows + 1
+                continue
+        except (ValueError, RecursionError) as error:
+            at = getattr(error, "pos", start)
+            if at_end or (at < len(window) - 16 and not str(error).startswith("Unterminated string")):
+                remedy = "Correct it: the rows after it cannot be told apart."
+                raise refuse(f"this is not valid JSON: {_describe(error)}. {remedy}", at) from None
+        # The value goes on past the window. Doubling keeps the work on a long one linear.
+        if len(window) - position > MAX_ROW_BYTES:
+            raise refuse(ROW_TOO_LARGE, start)
+        more = stream.read(max(BLOCK, len(window) - position)).decode("latin-1")
+        lines += window.count("\n", 0, position)
+        window, position, offset, at_end = window[position:] + more, 0, offset + position, not more

@@ -1,0 +1,60 @@
+"""Which files a path, a folder or a glob means."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from vlm.errors import InputError
+
+ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
+
+# What `datasets` and other trainers keep beside the rows.
+_BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_HIDDEN = (".", "~$", "__MACOSX")
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether the name has the form owner/name and is nothing on disk."""
+    looks_like_file = suffix_of(Path(name)) in (*ROW_SUFFIXES, ".txt")
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not looks_like_file and not Path(name).exists()
+
+
+def suffix_of(path: Path) -> str:
+    """The extension in lower case, not counting `.gz`."""
+    return Path(path.name.lower().strip().removesuffix(".gz")).suffix
+
+
+def list_files(name: str | Path, suffixes: Collection[str] = ROW_SUFFIXES) -> list[Path]:
+    """The file itself, the files with these suffixes below a folder, or a glob's matches, in a fixed order."""
+    path = Path(name).expanduser().absolute()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = sorted(_below(path, suffixes))
+        if not files:
+            raise InputError(f"The folder {path} holds no data files ({', '.join(suffixes)}). Name the file itself.")
+        return files
+    # The folders that exist are taken as they are, even with brackets in their names.
+    root = next(parent for parent in path.parents if parent.is_dir())
+    pattern = str(path.relative_to(root))
+    if not re.search(r"[*?[]", pattern):
+        raise InputError(f"The data file {path} does not exist. Correct the path.")
+    matches = [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+    found = {file for match in matches for file in (_below(match, suffixes) if match.is_dir() else [match])}
+    # `data/*` also matches images and notes, while `data/part-*` may match files with no extension.
+    files = sorted(file for file in found if _is_data(file.name, suffixes)) or sorted(found)
+    if not files:
+        raise InputError(f"No file matches {path}. Correct the pattern.")
+    return files
+
+
+def _below(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(_HIDDEN)]
+        yield from (Path(parent, name) for name in names if _is_data(name, suffixes))
+
+
+def _is_data(name: str, suffixes: Collection[str]) -> bool:
+    return suffix_of(Path(name)) in suffixes and not name.startswith(_HIDDEN) and name not in _BOOKKEEPING

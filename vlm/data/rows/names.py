@@ -1,0 +1,40 @@
+"""Column names as people type them."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from vlm.errors import RowError
+
+# Names that mean something to a reader of rows. They tell a table's header from the title above it.
+KNOWN_NAMES = frozenset(
+    {
+        *("image", "images", "image_path", "image_url", "file_name", "system", "history", "text", "texts"),
+        *("conversations", "conversation", "messages", "role", "content", "from", "value", "human", "user"),
+        *("question", "query", "prompt", "instruction", "input", "question_id", "prediction"),
+        *("answer", "answers", "response", "completion", "output", "caption", "assistant"),
+    }
+)
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """`Question ID `, `questionId` and `question-id` are all `question_id`."""
+    name = unicodedata.normalize("NFKC", name)
+    if name.casefold() in KNOWN_NAMES:
+        return name.casefold()
+    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
+def plain_names(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """The row under plain names, without its nulls: Arrow and pandas fill absent keys with None and NaN."""
+    plain: dict[str, Any] = {}
+    for key, value in row.items():
+        if value is None or (isinstance(value, float) and value != value):
+            continue
+        name = plain_name(str(key))
+        if plain.setdefault(name, value) != value and name in KNOWN_NAMES:
+            raise RowError(f"two keys spell {name!r}, with different values. Remove one.")
+    return plain

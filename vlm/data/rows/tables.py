@@ -1,0 +1,147 @@
+"""Tables as people keep them: a header somewhere near the top, and every cell as the text that it shows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from typing import NamedTuple
+
+from vlm.console import warn_once
+from vlm.data.rows.file import MAX_ROW_BYTES, Row, RowFile
+from vlm.data.rows.jsonfiles import converted_rows
+from vlm.data.rows.names import KNOWN_NAMES, plain_name
+from vlm.data.rows.store import Stored
+from vlm.errors import InputError, RowError
+
+DELIMITERS = (",", ";", "\t", "|")
+HEADER_WITHIN = 50  # records
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))  # a cell may hold an image
+
+Record = list[str] | RowError
+
+
+class Header(NamedTuple):
+    position: int  # among the records
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def known(self) -> int:
+        return len(KNOWN_NAMES & {plain_name(cell) for cell in self.cells if len(cell) < 100})
+
+
+def find_header(records: Iterable[Record]) -> Header:
+    """The first record with the most known names, or else the first that is as wide as the table."""
+    top = enumerate(islice(records, HEADER_WITHIN))
+    candidates = [Header(position, cells) for position, cells in top if isinstance(cells, list) and not _blank(cells)]
+    if not candidates:
+        return Header(0, [])
+    usual_width = Counter(each.width for each in candidates).most_common(1)[0][0]
+    first_wide = next(each for each in candidates if each.width >= usual_width)
+    best = max(candidates, key=lambda each: (each.known, each.width >= usual_width))
+    # One known word is as likely to be a title or an answer.
+    return best if best.known > 1 else first_wide
+
+
+def table_rows(records: Iterable[Record], header: Header, name: str) -> Iterator[Row | RowError]:
+    """The records below the header, by its names. Columns without a name are left out."""
+    columns = {index: cell.strip() for index, cell in enumerate(header.cells) if cell.strip()}
+    for column, count in Counter(columns.values()).items():
+        if count > 1 and plain_name(column) in KNOWN_NAMES:
+            raise InputError(f"{name} has {count} columns named {column!r}. Rename or remove all but one.")
+    for cells in islice(records, header.position + 1, None):
+        if isinstance(cells, RowError):
+            yield cells
+        elif cells == header.cells and header.width > 1:
+            warn_once(f"{name} repeats its header further down. Those lines are not rows.")
+        elif not _blank(cells):
+            yield {column: cells[index] if index < len(cells) else "" for index, column in columns.items()}
+
+
+def open_delimited(stored: Stored, delimiter: str | None) -> RowFile:
+    return converted_rows(stored, _delimited_rows(stored, delimiter), delimiter)
+
+
+def _delimited_rows(stored: Stored, declared: str | None) -> Iterator[Row | RowError]:
+    delimiter, header = _find_layout(stored, declared)
+    # Spaces around cells are the file's style if its header has them too, and otherwise part of the text.
+    padded = any(cell != cell.strip() for cell in header.cells)
+    if padded:
+        header = find_header(_records(stored, delimiter, padded))
+    width = max((index + 1 for index, cell in enumerate(header.cells) if cell.strip()), default=0)
+
+    def checked(cells: Record) -> Record:
+        if isinstance(cells, RowError):
+            return cells
+        if damage := re.search(r"[\udc80-\udcff]", " ".join(cells)):
+            passage = damage.string[max(damage.start() - 20, 0) : damage.end() + 20].encode(errors="replace").decode()
+            return RowError(f"the row is not UTF-8 at {passage!r}. Correct it, or set data.encoding.")
+        if not _blank(cells[width:]):
+            remedy = f"Put quotes around text that holds {delimiter!r}, or set data.delimiter."
+            return RowError(f"the row has {len(cells)} cells, but the header has {width}. {remedy}")
+        return cells
+
+    yield from table_rows(map(checked, _records(stored, delimiter, padded)), header, str(stored.origin))
+
+
+def _find_layout(stored: Stored, declared: str | None) -> tuple[str, Header]:
+    """The delimiter that gives the most convincing header, and that header."""
+    with closing(stored.path.open(encoding="utf-8-sig", errors="replace")) as lines:
+        first = lines.readline(4096)
+    if first.count("\0") > 2:
+        raise InputError(f"{stored.origin} is not JSON, CSV, Excel, Parquet or Arrow. Save it as one of those.")
+    if declared is not None:
+        declared = "\t" if declared.lower() in ("tab", r"\t") else declared
+        if len(declared) != 1 or declared in '"\r\n':
+            raise InputError(f"data.delimiter must be one character or `tab`, not {declared!r}.")
+    hint = re.match(r'"?sep=(.)', first, re.IGNORECASE)
+    delimiters = [declared] if declared else [hint[1]] if hint else DELIMITERS
+    headers = {delimiter: find_header(_records(stored, delimiter)) for delimiter in delimiters}
+    merit = {delimiter: (header.known, header.width > 1) for delimiter, header in headers.items()}
+    best = [delimiter for delimiter in delimiters if merit[delimiter] == max(merit.values())]
+    # Text below the header may be full of another delimiter.
+    best = [each for each in best if headers[each].position == min(headers[other].position for other in best)]
+    if len(best) > 1 and headers[best[0]].width > 1:
+        choices = " or ".join(map(repr, best))
+        raise InputError(f"{stored.origin}: its columns could be separated by {choices}. Set data.delimiter.")
+    return best[0], headers[best[0]]
+
+
+def _records(stored: Stored, delimiter: str, padded: bool = False) -> Iterator[Record]:
+    """The file's records. A line with a stray quote is dealt with alone, so that it cannot swallow those after it."""
+    again: list[str] = []  # lines to read once more, last first
+    taken: list[str] = []  # the lines of the record being read
+
+    def feed(lines: Iterator[str]) -> Iterator[str]:
+        while line := again.pop() if again else next(lines, ""):
+            taken.append(line)
+            yield re.sub(r'(?<=") +$', "", line) if padded else line
+
+    with stored.path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+        first = stream.readline()
+        lines = chain(["\n" if re.match(r'"?sep=.', first, re.IGNORECASE) else first], stream)
+        while True:
+            try:
+                for cells in csv.reader(feed(lines), delimiter=delimiter, skipinitialspace=padded, strict=True):
+                    taken.clear()
+                    yield [cell.strip() for cell in cells] if padded else cells
+                return
+            except csv.Error as error:
+                line = taken[0].removesuffix("\n")
+                again.extend(reversed(taken[1:]))
+                taken.clear()
+                if delimiter == "\t":  # many programs write these without any quoting
+                    yield line.split("\t")
+                else:
+                    remedy = 'Close its quotes, and write a quote inside them as "".'
+                    yield RowError(f"the row {line[:60]!r} is not valid CSV ({error}). {remedy}")
+
+
+def _blank(cells: list[str]) -> bool:
+    return not any(cell.strip(" \t\n\xa0\x1a") for cell in cells)
