@@ -1,0 +1,51 @@
+"""The chat templates that are written here, and the changes made to a model's own."""
+
+import json
+import re
+from datetime import datetime
+
+BYTE_TEMPLATE = """\
+{% for message in messages %}{{ '<|' + message['role'] + '|>' + message['content'] + eos_token }}{% endfor %}
+{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"""
+
+_DEFAULT = """\
+{% for message in messages %}
+{{ message['role'] | capitalize }}: {{ message['content'] }}{{ eos_token if message['role'] == 'assistant' else '' }}
+{% endfor %}
+{% if add_generation_prompt %}Assistant:{% endif %}"""
+
+_FLATTEN = """\
+{# Turns lists of text and images into the strings that the language model's own template, below, expects. #}
+{% set flattened = namespace(messages=[]) %}
+{% for message in messages %}
+    {% set flattened.content = message['content'] %}
+    {% if message['content'] is not string %}
+        {% set flattened.content = '' %}
+        {% for part in message['content'] %}
+            {% set apart = not loop.first and (part['type'] != 'text' or loop.previtem['type'] != 'text') %}
+            {% set text = part['text'] if part['type'] == 'text' else IMAGE %}
+            {% set flattened.content = flattened.content + ('\\n' if apart else '') + text %}
+        {% endfor %}
+    {% endif %}
+    {% set flattened.messages = flattened.messages + [dict(message, content=flattened.content)] %}
+{% endfor %}
+{% set messages = flattened.messages %}
+"""
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = datetime(2024, 7, 26)  # the day that Llama 3's templates fall back on
+
+
+def default_template(starts_with_bos: bool) -> str:
+    """For a model that has none. It needs no new tokens."""
+    return "{{ bos_token -}}\n" + _DEFAULT if starts_with_bos else _DEFAULT
+
+
+def accepting_images(template: str, image_token: str) -> str:
+    """A language model's template, made to take content lists too. Each image gets a line of its own."""
+    return _FLATTEN.replace("IMAGE", json.dumps(image_token, ensure_ascii=False)) + template
+
+
+def with_fixed_date(template: str) -> str:
+    """A template that tells the date would give other tokens to a run that resumes a day later."""
+    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2]), ensure_ascii=False), template)

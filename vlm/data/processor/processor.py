@@ -1,0 +1,247 @@
+"""The one object that turns conversations, text and images into a model's inputs."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
+from vlm.config.architecture import ModelConfig
+from vlm.data.conversation import Conversation, Turn
+from vlm.data.processor.encoder import CUT, SEAM, Encoder
+from vlm.data.processor.jinja import BYTE_TEMPLATE, accepting_images, default_template, with_fixed_date
+from vlm.data.processor.stock import compose_stock, generation_stops, read_stock, template_of
+from vlm.data.processor.template import ChatTemplate
+from vlm.data.processor.tiles import AnyImage, ImageFit, Tiler
+from vlm.data.processor.tokenizer import load_tokenizer, start_ids
+from vlm.errors import InputError, RowError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import ProcessorMixin, TokenizersBackend
+
+
+class Processor:
+    """Gives the ids and pixels of the stock processor that `save` writes. Thread-safe and picklable."""
+
+    def __init__(
+        self, stock: ProcessorMixin | TokenizersBackend, tokens_per_tile: int = 0, stops: tuple[int, ...] = ()
+    ) -> None:
+        """`stock` is a bare tokenizer for a text-only model. `stops` also end an answer."""
+        self._stock, self._tokens_per_tile, self._stops = stock, tokens_per_tile, stops
+        self._tiler = Tiler(stock) if tokens_per_tile else None
+        self._image_token = self._tiler.image_token if self._tiler else None
+        self._own_template = template_of(stock)
+        self.tokenizer: TokenizersBackend = stock.tokenizer if self._tiler else stock
+        self.eos_id: int = self.tokenizer.eos_token_id
+        self.start_ids = start_ids(self.tokenizer)
+        """What the tokenizer puts before a plain text: its BOS, or nothing."""
+        self._encoder = Encoder(self.tokenizer, self._own_template or "")
+        self.image_token_id = self._encoder.control[self._image_token] if self._image_token else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Processor, (self._stock, self._tokens_per_tile, self._stops)
+
+    @classmethod
+    def load(
+        cls, folder: str | Path, config: ModelConfig, max_tiles: int | None = None, image_fit: ImageFit | None = None
+    ) -> Processor:
+        """The processor of a whole model."""
+        folder = Path(folder)
+        stock = read_stock(folder, config, max_tiles, image_fit) if config.vision else load_tokenizer(folder)
+        return cls(stock, config.tokens_per_tile, generation_stops(folder))
+
+    def save(self, folder: str | Path) -> None:
+        """Writes what AutoProcessor, or for a text-only model AutoTokenizer, loads."""
+        self._stock.save_pretrained(folder)
+
+    def for_training(self, text: bool, new: bool = False) -> Processor:
+        """The processor to save with a model that trains on plain text, or else on conversations.
+
+        Conversations leave the template that they were written in. A model that has seen only text has none: one
+        that is `new`, with random weights, or that has the byte tokenizer.
+        """
+        if text:
+            template = None if new or self._own_template == BYTE_TEMPLATE else self._own_template
+        else:
+            template = self._training_source
+        if template == self._own_template:
+            return self
+        stock = copy.deepcopy(self._stock)
+        stock.chat_template = template
+        if self._tiler:
+            stock.tokenizer.chat_template = template
+        return Processor(stock, self._tokens_per_tile, self._stops)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._own_template is not None
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer, the end of a turn first."""
+        end = [self.tokenizer.convert_tokens_to_ids(self._template.end_token)] if self.has_chat_template else []
+        return tuple(dict.fromkeys([*end, self.eos_id, *self._stops]))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the ids or the pixels of training would."""
+        parts = [self.tokenizer.backend_tokenizer.to_str(), self.eos_id, self._training_source, self._tokens_per_tile]
+        if self._tiler:
+            parts.append(self._stock.image_processor.to_json_string())
+        return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+    def encode(
+        self,
+        conversation: Conversation,
+        max_length: int | None,
+        *,
+        template: Literal["chat", "plain"] = "chat",
+        special_tokens: Collection[str] = (),
+    ) -> Example:
+        """A training row, which ends with the last supervised answer that fits in `max_length`."""
+        self._check(conversation, special_tokens)
+        turns = conversation.turns
+        answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+        taught = [number for number, index in enumerate(answers) if turns[index].supervised]
+        if not taught:
+            raise RowError("no answer to learn from. Add an assistant turn, or give one a weight.")
+        kept = len(taught)
+        while True:
+            # A shortened row is written anew, since templates treat the last round in ways of their own.
+            shortened = turns[: answers[taught[kept - 1]] + 1]
+            if template == "chat":
+                ids, cuts, images = self._assemble(self._training_template.row(shortened, special_tokens), shortened)
+            else:
+                ids, cuts, images = self._assemble(self._caption(shortened, special_tokens), shortened, plain=True)
+            spans = cuts.reshape(-1, 2)[taught[:kept]]
+            if max_length is None or len(ids) <= max_length:
+                break
+            if kept == 1:
+                share = f", {sum(len(slot.positions) for slot in images)} of them for images" if images else ""
+                raise RowError(
+                    f"needs {len(ids)} tokens up to the end of its first answer{share}, but data.max_length is "
+                    f"{max_length}. Raise data.max_length or shorten the row."
+                )
+            kept = max(1, min(kept - 1, bisect_right(spans[:, 1].tolist(), max_length)))
+        targets = np.full_like(ids, IGNORE_INDEX)
+        for start, end in spans.clip(min=1):
+            targets[start - 1 : end - 1] = ids[start:end]
+        if len(ids) < 2:
+            raise RowError("no answer to learn from: it is empty, and nothing comes before it. Remove the row.")
+        return Example(ids, targets, images)
+
+    def prompt(self, conversation: Conversation, *, special_tokens: Collection[str] = ()) -> Example:
+        """The turns and the cue for the next answer: a prefix of the training row that holds that answer."""
+        self._check(conversation, special_tokens)
+        ids, _, images = self._assemble(self._template.prompt(conversation.turns, special_tokens), conversation.turns)
+        return Example(ids, np.full_like(ids, IGNORE_INDEX), images)
+
+    def continuation(self, turn: Turn) -> Example:
+        """Text and images with no template around them, for the model to continue."""
+        self._check(Conversation((turn,)), ())
+        parts = [self._encoder.protect(part) if isinstance(part, str) else self._image_token for part in turn.parts]
+        ids, _, images = self._assemble(SEAM.join(filter(None, parts)), [turn], plain=True)
+        if not len(ids):
+            ids = np.array([self.eos_id])  # what comes before a document in training
+        return Example(ids, np.full_like(ids, IGNORE_INDEX), images)
+
+    def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of plain texts, with no token before or after them."""
+        return self._encoder.encode_plain(texts)
+
+    def decode(self, ids: Sequence[int] | np.ndarray, skip_special: bool = True) -> str:
+        return self.tokenizer.decode([int(index) for index in ids], skip_special_tokens=skip_special)
+
+    def pixels(self, source: AnyImage) -> Tensor:
+        """(tiles, 3, size, size) uint8. The tower normalises them."""
+        assert self._tiler is not None, "a text-only model has no image slots"
+        return self._tiler.pixels(source)
+
+    def preview(self, source: AnyImage) -> list[Image.Image]:
+        """The tiles that the tower sees."""
+        return [Image.fromarray(tile.permute(1, 2, 0).numpy()) for tile in self.pixels(source)]
+
+    @cached_property
+    def _training_source(self) -> str:
+        if self._own_template is not None:
+            return with_fixed_date(self._own_template)
+        template = default_template(bool(self.start_ids))
+        return accepting_images(template, self._image_token) if self._image_token else template
+
+    @cached_property
+    def _training_template(self) -> ChatTemplate:
+        return self._compile(self._training_source)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return self._compile(self._own_template or self._training_source)
+
+    def _compile(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self._encoder, self.tokenizer.special_tokens_map, self._image_token)
+
+    def _check(self, conversation: Conversation, special_tokens: Collection[str]) -> None:
+        if self._image_token in special_tokens:
+            raise InputError(f"data.special_tokens cannot hold {self._image_token}, which only an image may fill.")
+        for turn in conversation.turns:
+            if all(isinstance(part, str) for part in turn.parts):
+                continue
+            if self._tiler is None:
+                raise RowError("there is an image, but the model reads only text. Use a model with a vision tower.")
+            if turn.role == "assistant":
+                raise RowError("an answer holds an image, which the model cannot write. Move it to a user's turn.")
+
+    def _caption(self, turns: Sequence[Turn], special_tokens: Collection[str]) -> str:
+        """The images and the answers alone, marked as a template's row is."""
+        end = self.tokenizer.eos_token
+        return "".join(
+            CUT + self._encoder.protect(turn.text, special_tokens) + SEAM + end + CUT
+            if turn.role == "assistant"
+            else (self._image_token or "") * sum(isinstance(part, ImageSource) for part in turn.parts)
+            for turn in turns
+        )
+
+    def _assemble(
+        self, text: str, turns: Sequence[Turn], plain: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, tuple[ImageSlot, ...]]:
+        """The ids of a marked text with its images expanded, the positions of its cuts, and the images' slots."""
+        # A stock processor adds BOS unless the template did. A bare tokenizer leaves it to the template.
+        bos = self.tokenizer.bos_token
+        start = self.start_ids if plain or (self._tiler and not (bos and text.startswith(bos))) else []
+        sources = Conversation(tuple(turns)).images
+        tiles: list[int] = []
+        if self._tiler:
+            text, tiles = self._tiler.place(text, sources)
+        tokens, marks = self._encoder.encode(text)
+        ids, cuts = np.array(start + tokens, dtype=np.int64), np.array(marks, dtype=np.int64) + len(start)
+        if not sources:
+            return ids, cuts, ()
+        repeats = np.where(ids == self.image_token_id, self._tokens_per_tile, 1)
+        ids, cuts = np.repeat(ids, repeats), np.concatenate([[0], repeats.cumsum()])[cuts]
+        slots = np.split(
+            np.flatnonzero(ids == self.image_token_id), np.cumsum(tiles[:-1], dtype=int) * self._tokens_per_tile
+        )
+        return ids, cuts, tuple(map(ImageSlot, sources, slots))
+
+
+def compose_processor(
+    tokenizer: TokenizersBackend,
+    config: ModelConfig,
+    tower_folder: Path | None = None,
+    image_fit: ImageFit | None = None,
+) -> Processor:
+    """The processor of a model made from parts. Only a tower adds tokens, and `tokenizer` is left as it is."""
+    stock = compose_stock(tokenizer, config, tower_folder, image_fit) if config.vision else tokenizer
+    return Processor(stock, config.tokens_per_tile)

@@ -1,0 +1,97 @@
+"""A SentencePiece `.model` file as a fast tokenizer with the same ids.
+
+transformers' converters each assume the settings of one model family. This one reads them from the file.
+"""
+
+import re
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import TokenizersBackend
+
+from vlm.errors import InputError
+
+SPACE = "▁"
+
+_Piece = ModelProto.SentencePiece
+
+
+def from_sentencepiece(path: Path) -> TokenizersBackend:
+    proto = _read(path)
+    trainer, pieces = proto.trainer_spec, proto.pieces
+    backend = Tokenizer(_unigram(proto) if trainer.model_type == TrainerSpec.UNIGRAM else _bpe(proto))
+    backend.normalizer = _normalizer(proto)
+    if symbols := sorted((piece.piece for piece in pieces if piece.type == _Piece.USER_DEFINED), key=len, reverse=True):
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")
+    unprefix = [decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *unprefix]
+    )
+    special = [piece.piece for piece in pieces if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)]
+    backend.add_special_tokens([AddedToken(piece, special=True, normalized=False) for piece in special])
+    named = {"bos_token": trainer.bos_piece, "unk_token": trainer.unk_piece, "pad_token": trainer.pad_piece}
+    return TokenizersBackend(
+        tokenizer_object=backend,
+        eos_token=trainer.eos_piece,  # a file without one gains it, after its own ids
+        model_input_names=["input_ids", "attention_mask"],
+        **{name: piece for name, piece in named.items() if piece in special},
+    )
+
+
+def _read(path: Path) -> ModelProto:
+    proto = ModelProto()
+    try:
+        proto.ParseFromString(path.read_bytes())
+    except DecodeError:
+        proto.Clear()
+    if not proto.pieces:
+        raise InputError(f"{path} is not a SentencePiece model. For any other tokenizer, name its folder or hub id.")
+    trainer = proto.trainer_spec
+    if trainer.model_type == TrainerSpec.WORD or trainer.treat_whitespace_as_suffix:
+        setting = "model_type=word" if trainer.model_type == TrainerSpec.WORD else "treat_whitespace_as_suffix"
+        raise InputError(f"{path} was trained with {setting}, which transformers cannot hold. Train it without.")
+    return proto
+
+
+def _unigram(proto: ModelProto) -> models.Unigram:
+    # Text never matches a control or byte piece in SentencePiece. Here it can, so those score below any spelling.
+    lowest = min(piece.score for piece in proto.pieces)
+    matched = (_Piece.NORMAL, _Piece.USER_DEFINED)
+    scores = [
+        (piece.piece, piece.score if piece.type in matched else lowest * (len(piece.piece) + 1))
+        for piece in proto.pieces
+    ]
+    return models.Unigram(scores, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback)
+
+
+def _bpe(proto: ModelProto) -> models.BPE:
+    """SentencePiece joins the neighbours whose union scores best. A model of characters has nothing to join."""
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == _Piece.NORMAL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    return models.BPE(
+        {piece.piece: index for index, piece in enumerate(proto.pieces)},
+        merges,
+        unk_token=proto.trainer_spec.unk_piece,
+        fuse_unk=True,
+        byte_fallback=proto.trainer_spec.byte_fallback,
+        ignore_merges=any(piece.type == _Piece.USER_DEFINED for piece in proto.pieces),  # no merge leads to those
+    )
+
+
+def _normalizer(proto: ModelProto) -> normalizers.Normalizer:
+    spec = proto.normalizer_spec
+    steps: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(spaces), "") for spaces in (r"(?<= ) +", r"\A ", r" \z")]
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(SPACE))
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])

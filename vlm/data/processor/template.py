@@ -1,0 +1,136 @@
+"""A conversation as one marked text, written by the model's own chat template.
+
+Each text is handed to the template with a mark after its last visible character, where `trim` does not move it. The
+marks show where answers end, and that the template dropped nothing. An answer starts where the inference prompt ends.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from vlm.console import warn_once
+from vlm.data.conversation import Turn
+from vlm.data.processor.encoder import CUT, SEAM, Encoder
+from vlm.errors import InputError, RowError
+
+_ANSWERED = "\ud803"  # ends an answer, as SEAM ends any other text
+
+_SYSTEM, _QUESTION, _ANSWER = Turn("system", ("s",)), Turn("user", ("q",)), Turn("assistant", ("a",))
+
+
+class ChatTemplate:
+    """In what `row` and `prompt` return, a CUT stands before each answer and another after its end-of-turn token."""
+
+    def __init__(self, source: str, encoder: Encoder, tokens: dict[str, str], image_token: str | None) -> None:
+        """`tokens` are the tokenizer's named ones. A model with an image token gets its contents as lists."""
+        self._source, self._encoder, self._tokens, self._image_token = source, encoder, tokens, image_token
+        try:
+            prompt = self._render(self._messages([_QUESTION]), prompting=True)
+            whole = self._render(self._messages([_QUESTION, _ANSWER]), prompting=False)
+        except RowError as error:
+            raise InputError(f"The model cannot hold even a question and an answer: {error}") from None
+        cue = _shared_start(prompt.partition(SEAM)[2], whole.partition(SEAM)[2])
+        self._cue = cue.lstrip() or cue  # what the template writes between a question and its answer
+        closing = whole.partition(_ANSWERED)[2].lstrip()
+        self.end_token = max(filter(closing.startswith, encoder.control), key=len, default=tokens["eos_token"])
+        self._ending = re.compile(rf"\s*{re.escape(self.end_token)}")
+        try:
+            self._render(self._messages([_SYSTEM, _QUESTION]), prompting=True)
+            self._takes_system = True
+        except RowError:
+            self._takes_system = False
+
+    def prompt(self, turns: Sequence[Turn], meant: Collection[str]) -> str:
+        """The turns, and the cue for the next answer."""
+        turns = self._with_system_placed(turns)
+        return self._cut_answers(self._render(self._messages(turns, meant), prompting=True), turns)
+
+    def row(self, turns: Sequence[Turn], meant: Collection[str]) -> str:
+        """Turns that end with an answer: the inference prompt for that answer, and then the answer."""
+        turns = self._with_system_placed(turns)
+        messages = self._messages(turns, meant)
+        if len(messages) == 1:
+            raise RowError("the answer has nothing before it. Add a question, or set data.template=plain.")
+        prompt = self._render(messages[:-1], prompting=True)
+        whole = self._render(messages, prompting=False, checked=False)
+        # Some templates write the history anew once it has an answer: Mistral's then drops the system prompt.
+        history, answered, closing = whole.rpartition(_ANSWERED)
+        if not answered or history.count(_ANSWERED) != prompt.count(_ANSWERED):
+            raise RowError("the model's chat template leaves an answer out. Check the order of the turns.")
+        start = len(prompt) if history.startswith(prompt) else self._answer_start(history)
+        closing = self._closed(closing, turns[-1])
+        return self._cut_answers(prompt, turns[:-1]) + CUT + history[start:] + SEAM + closing
+
+    def _cut_answers(self, text: str, turns: Sequence[Turn]) -> str:
+        stretches = text.split(_ANSWERED)
+        for index, answer in enumerate(turn for turn in turns if turn.role == "assistant"):
+            before = stretches[index]
+            start = self._answer_start(before)
+            stretches[index] = before[:start] + CUT + before[start:]
+            stretches[index + 1] = self._closed(stretches[index + 1], answer)
+        return SEAM.join(stretches)
+
+    def _answer_start(self, text: str) -> int:
+        """Where the answer that ends `text` starts: after the first cue that follows all other content."""
+        after = 1 + max(text.rfind(content) for content in (SEAM, _ANSWERED, self._image_token or SEAM))
+        cue = text.find(self._cue, after)
+        if cue < 0:
+            raise RowError("the model's chat template does not set an answer apart. Put a question before each answer.")
+        return max(cue + len(self._cue), text.rfind(CUT) + 1)
+
+    def _closed(self, closing: str, answer: Turn) -> str:
+        """What follows an answer, with a CUT after the end token, which is added if the template has none."""
+        if ending := self._ending.match(closing):
+            return closing[: ending.end()] + CUT + closing[ending.end() :]
+        own_space = _shared_start(answer.text[len(answer.text.rstrip()) :], closing)
+        return own_space + self.end_token + CUT + closing[len(own_space) :]
+
+    def _with_system_placed(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        if self._takes_system or [turn.role for turn in turns[:2]] != ["system", "user"]:
+            return turns
+        warn_once("The model's chat template has no place for a system prompt, so it goes before the first question.")
+        system, question, *rest = turns
+        return [replace(question, parts=(*system.parts, "\n\n", *question.parts)), *rest]
+
+    def _messages(self, turns: Sequence[Turn], meant: Collection[str] = ()) -> list[dict[str, Any]]:
+        messages = []
+        for turn in turns:
+            mark = _ANSWERED if turn.role == "assistant" else SEAM
+            whole = self._image_token is None or turn.role == "assistant" or not turn.parts
+            parts = [
+                {"type": "text", "text": _marked(self._encoder.protect(part, meant), mark)}
+                if isinstance(part, str)
+                else {"type": "image"}
+                for part in ((turn.text,) if whole else turn.parts)
+            ]
+            messages.append({"role": turn.role, "content": parts if self._image_token else parts[0]["text"]})
+        return messages
+
+    def _render(self, messages: list[dict[str, Any]], *, prompting: bool, checked: bool = True) -> str:
+        try:
+            (text,), _ = render_jinja_template(
+                [messages], chat_template=self._source, add_generation_prompt=prompting, **self._tokens
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise RowError(f"the model's chat template refuses these turns: {error}") from None
+        if checked:
+            contents = [message["content"] for message in messages]
+            texts = sum(1 if isinstance(each, str) else sum("text" in part for part in each) for each in contents)
+            if text.count(SEAM) + text.count(_ANSWERED) != texts:
+                roles = ", ".join(message["role"] for message in messages[:8])
+                raise RowError(f"the model's chat template leaves out or repeats a turn. Check their order: {roles}.")
+        return text
+
+
+def _marked(text: str, mark: str) -> str:
+    visible = text.rstrip()
+    return visible + mark + text[len(visible) :]
+
+
+def _shared_start(one: str, other: str) -> str:
+    return "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
