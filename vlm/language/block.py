@@ -11,6 +11,7 @@ from vlm.config.architecture import DecoderConfig
 from vlm.kernels.activations import activate
 from vlm.language.attention import Attention
 from vlm.language.context import Context
+from vlm.language.mamba import Mamba
 from vlm.parallel.initializers import normal
 from vlm.parallel.layers import Linear, Norm
 from vlm.parallel.tensor import TensorParallel
@@ -28,6 +29,7 @@ class Mixer(Protocol):
 # By the letters of `DecoderConfig.pattern`. Each is built from the config, the block's index and the group.
 MIXERS: dict[str, Callable[[DecoderConfig, int, TensorParallel], Mixer]] = {
     "a": Attention,
+    "m": Mamba,
 }
 
 
