@@ -77,7 +77,7 @@ def image_source(value: object, folder: Path) -> ImageSource:
         value = unquote(urlsplit(value).path)
     elif _URL.match(value):
         raise RowError(f"the image {value:.200} is a URL, and URLs are never fetched. Download it and give its path.")
-    return ImageSource(_as_on_disk(folder / value.replace("\\", "/")))
+    return ImageSource(as_on_disk(folder / value.replace("\\", "/")))
 
 
 def require_file(path: Path) -> None:
@@ -100,11 +100,11 @@ def _from_base64(text: str) -> ImageSource:
         raise RowError("the image inside the row is not valid base64. Encode it again.") from None
 
 
-def _as_on_disk(path: Path) -> Path:
+def as_on_disk(path: Path) -> Path:
     """Windows and macOS ignore letter case and how accents are composed, so paths written there may differ in both."""
     if os.access(path, os.F_OK) or path.parent == path or len(path.parts) > 64:
         return path
-    parent = _as_on_disk(path.parent)
+    parent = as_on_disk(path.parent)
     try:
         name = _folded_names(parent, parent.stat().st_mtime_ns).get(_folded(path.name))
     except OSError:

@@ -1,0 +1,141 @@
+"""The usable rows of a recipe, as steps and as a validation set."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from vlm.batch import Example
+from vlm.config.recipe import Recipe
+from vlm.console import log, warn_once
+from vlm.data.instructions.corpus import Corpus
+from vlm.data.instructions.decoding import decode_images
+from vlm.data.instructions.sampler import Sampler, hold_out
+from vlm.data.instructions.survey import NO_TOWER, survey_rows
+from vlm.data.processor import Processor
+from vlm.data.rows.store import key_of
+from vlm.errors import InputError, Problem
+
+PROBLEMS_SHOWN = 5
+
+
+class Examples(Sequence[Example]):
+    """Rows that are tokenized when asked for."""
+
+    def __init__(self, corpus: Corpus, rows: np.ndarray) -> None:
+        self._corpus, self._rows = corpus, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Examples(self._corpus, self._rows[index])
+        return self._corpus.example(self._rows[index])
+
+
+class InstructionDataset:
+    """Leaves out every row that has a problem. Whether that is acceptable is for `open_instructions` to say."""
+
+    def __init__(self, recipe: Recipe, processor: Processor, decode: bool) -> None:
+        self.recipe = recipe
+        self.corpus = Corpus(recipe.data, processor)
+        self.survey = survey_rows(self.corpus)
+        if decode:
+            decode_images(self.corpus, self.survey)
+        self.train_rows, self.valid_rows = self._split()
+        self.longest = int(self.survey.rows["length"].max())
+        # Shuffled, so that its first rows are a fair sample.
+        self.validation = Examples(self.corpus, np.random.default_rng(0).permutation(self.valid_rows))
+
+    def step(self, step: int) -> list[Example]:
+        return [self.corpus.example(row) for row in self.train_rows[self.sampler.step(step)]]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.sampler.steps_per_epoch
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        images = np.arange(len(self.corpus))  # a row with no image is like no other
+        rows, first = np.unique(self.survey.images["row"], return_index=True)
+        images[rows] = self.survey.images["id"][first]
+        files, recipe = self.corpus.files, self.recipe
+        weights = np.repeat([file.weight for file in files], [file.count for file in files])
+        together = min(recipe.data.questions_per_image, recipe.train.batch_size)
+        return Sampler(
+            images[self.train_rows], weights[self.train_rows], recipe.train.batch_size, together, recipe.data_seed
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        # Image files are left out, so that a run can resume after one was mended.
+        files = [file for file in self.corpus.files[: self.corpus.train_files] if file.count]
+        return key_of([(file.rows.fingerprint, file.weight) for file in files], self.train_rows.tobytes())
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return [self.corpus.problem(row, reason) for row, reason in sorted(self.survey.reasons.items())]
+
+    @property
+    def too_long(self) -> np.ndarray:
+        """The rows that are sound, but whose first answer does not fit."""
+        return np.flatnonzero((self.survey.rows["whole"] > 0) & (self.survey.rows["length"] == 0))
+
+    @property
+    def shortened(self) -> np.ndarray:
+        """The rows that lose their last turns."""
+        rows = self.survey.rows
+        return np.flatnonzero((rows["length"] > 0) & (rows["length"] < rows["whole"]))
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why training cannot begin, even without the rows that have problems."""
+        data = self.recipe.data
+        if not len(self.train_rows):
+            return f"None of the {self.corpus.first_valid:,} rows of data.train can be used."
+        if data.valid is not None and not len(self.valid_rows):
+            return f"None of the {len(self.corpus) - self.corpus.first_valid:,} rows of data.valid can be used."
+        if data.valid_fraction and not len(self.valid_rows):
+            return "data.valid_fraction can hold nothing out with each image on one side. Add rows, or set it to 0."
+        return None
+
+    def _split(self) -> tuple[np.ndarray, np.ndarray]:
+        usable = np.flatnonzero(self.survey.rows["length"])
+        held = usable >= self.corpus.first_valid
+        if fraction := self.recipe.data.valid_fraction:
+            images = self.survey.images[np.isin(self.survey.images["row"], usable)]
+            held = hold_out(len(usable), np.searchsorted(usable, images["row"]), images["id"], fraction)
+        return usable[~held], usable[held]
+
+
+def open_instructions(recipe: Recipe, processor: Processor) -> InstructionDataset:
+    """Applies `data.on_error`, and says once what was dropped or shortened."""
+    data = recipe.data
+    dataset = InstructionDataset(recipe, processor, decode=data.on_error == "skip")
+    corpus, reasons, total = dataset.corpus, dataset.survey.reasons, len(dataset.corpus)
+    too_long = dataset.too_long.tolist()
+    faulty = sorted(reasons.keys() - too_long)
+
+    def listed(rows: list[int]) -> str:
+        lines = [str(corpus.problem(row, reasons[row])) for row in rows[:PROBLEMS_SHOWN]]
+        more = [f"and {len(rows) - PROBLEMS_SHOWN:,} more, which `vlm check` lists."] * (len(rows) > PROBLEMS_SHOWN)
+        return "".join(f"\n  {line}" for line in lines + more)
+
+    if pictured := [row for row in faulty if reasons[row] == NO_TOWER]:
+        raise InputError(str(corpus.problem(pictured[0], NO_TOWER)))
+    if dataset.obstacle:
+        raise InputError(dataset.obstacle + listed(sorted(reasons)))
+    if faulty and data.on_error == "stop":
+        remedy = "Mend them, or set data.on_error=skip to train without them."
+        raise InputError(f"{len(faulty):,} of {total:,} rows cannot be used:{listed(faulty)}\n{remedy}")
+    if faulty:
+        log.warning(f"Skipping {len(faulty):,} of {total:,} rows:{listed(faulty)}")
+    if too_long:
+        log.warning(f"Dropping {len(too_long):,} of {total:,} rows that do not fit data.max_length:{listed(too_long)}")
+    if shortened := len(dataset.shortened):
+        log.warning(f"{shortened:,} of {total:,} rows lose their last turns to data.max_length={data.max_length}.")
+    if processor.image_token_id is not None and not len(dataset.survey.images):
+        warn_once("The model has a tower, but no row has an image. Images go in a column named `image` or `images`.")
+    return dataset

@@ -1,0 +1,57 @@
+"""Spreads work that holds the interpreter's lock over processes."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+Shared, Task, Result = TypeVar("Shared"), TypeVar("Task"), TypeVar("Result")
+
+_work: Callable[[Any], Any]  # set in each worker
+
+
+def cores() -> int:
+    """Those that this process may use, and not so many that a login node is swamped."""
+    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 32)
+
+
+@contextmanager
+def in_processes(
+    function: Callable[[Shared, Task], Result], shared: Shared, tasks: Sequence[Task], processes: int
+) -> Iterator[Iterator[Result]]:
+    """Yields the results of `function(shared, task)` in order. `shared` reaches each process once."""
+    work = partial(function, shared)
+    if processes < 2 or multiprocessing.current_process().daemon:
+        yield map(work, tasks)
+        return
+    # A fork imports nothing again, and does not run the user's script a second time.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(processes, context, _start_worker, (work,))
+    try:
+        yield pool.map(_run, tasks)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not exist here
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _run(task: Any) -> Any:
+    return _work(task)
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
