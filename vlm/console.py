@@ -1,6 +1,7 @@
 """Messages and progress bars. They go to stderr, so that stdout holds results alone."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,12 +15,19 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 SECONDS_BETWEEN_LINES = 15
 
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey or choke on, such as the start of a colour code."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class _Handler(logging.Handler):
     """Prints through the console, which keeps a running progress bar below the message."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+        stderr.print(printable(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None)
 
 
 def show_messages() -> None:
