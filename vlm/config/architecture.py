@@ -47,6 +47,8 @@ class ProjectorConfig(Section):
     shuffle: PositiveInt = 1
     """The side of the square of patches that becomes one token."""
     keep_class_token: bool = False
+    skip_first_patch: bool = False
+    """Llava's "default" selection drops the first token even of a tower that has no class token."""
     bias: bool = True
     """Whether Llava's two layers have biases."""
     activation: Activation = "gelu"
@@ -203,4 +205,5 @@ class ModelConfig(Section):
     def tokens_per_tile(self) -> int:
         if self.vision is None or self.projector is None:
             return 0
-        return (self.vision.grid // self.projector.shuffle) ** 2 + self.projector.keep_class_token
+        patches = (self.vision.grid // self.projector.shuffle) ** 2
+        return patches + self.projector.keep_class_token - self.projector.skip_first_patch

@@ -55,7 +55,7 @@ class Tower(Layer):
         super().__init__()
         self.config = config
         self.is_clip = config.family == "clip"
-        self.skipped_tokens = int(self.is_clip and not reader.keep_class_token)
+        self.skipped_tokens = int(not reader.keep_class_token if self.is_clip else reader.skip_first_patch)
         width, patch = config.width, config.patch_size
         patch_init = normal((3 * patch * patch) ** -0.5)
         self.declare("patch_weight", Spec((width, 3, patch, patch), patch_init, decays=True))
