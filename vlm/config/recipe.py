@@ -238,6 +238,12 @@ class EvalSection(Section):
     """Steps between evaluations. Default: at every checkpoint."""
     limit: PositiveInt | None = None
     """Uses only the first questions."""
+    answers: str | None = None
+    """A file of references, for questions that do not hold their own."""
+    suffix: str = ""
+    """Follows each question on a line of its own."""
+    max_new_tokens: PositiveInt = 32
+    """The longest answer."""
 
 
 class ParallelSection(Section):
