@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # Ranks are forked, and a child cannot use the thread pools of its parent.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton's kernels then run on the CPU; it reads this when first imported
 
 
 def pytest_runtest_setup(item):

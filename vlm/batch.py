@@ -87,7 +87,7 @@ class Boundaries(NamedTuple):
     visible_until: Tensor  # (T,) int32
     group_start: Tensor  # (T,) int32, the first token of each token's group
     groups: Tensor  # (G + 1,) int32 offsets; stays on the host, so that reading it never waits for the device
-    shared: Tensor  # (G,) bool, whether each group has a shared prefix; stays on the host
+    shared: Tensor  # () bool, whether any group has a shared prefix; stays on the host
 
     def to(self, device: torch.device) -> Boundaries:
         return self._replace(

@@ -106,5 +106,5 @@ def _prefill(
 
 def _one_token_each(tokens: Tensor, positions: Tensor) -> Batch:
     offsets = torch.arange(len(tokens) + 1, dtype=torch.int32)
-    boundaries = Boundaries(positions, offsets[1:], offsets[:-1], offsets, torch.zeros(len(tokens), dtype=torch.bool))
+    boundaries = Boundaries(positions, offsets[1:], offsets[:-1], offsets, torch.tensor(False))
     return Batch(tokens, boundaries, rows=torch.arange(len(tokens)), targets=tokens, images=None)

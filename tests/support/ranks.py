@@ -8,9 +8,14 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 PATIENCE = 300  # seconds, after which the ranks count as hung
+
+if not torch.cuda.is_available():
+    # Autograd counts devices once. After any torch.compile it finds a fake GPU, starts a thread, and refuses forks.
+    torch.ones((), requires_grad=True).backward()
 
 
 def run_ranks(function, world, *args):

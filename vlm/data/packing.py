@@ -87,7 +87,7 @@ def pack(
 
     ids, targets = np.zeros(length, np.int64), np.full(length, IGNORE_INDEX, np.int64)
     positions, visible_until = np.zeros(length, np.int32), np.full(length, length, np.int32)
-    offsets, shared = [0], []
+    offsets, shared = [0], any(group.prefix for group in groups)
     for example, rows in placed:
         ids[rows], targets[rows] = example.ids, example.targets
         # A prefix is written once for each example, so it ends up visible until the last one ends.
@@ -97,10 +97,8 @@ def pack(
     for group, end in zip(groups, ends, strict=True):
         restarts = group.examples[0].restarts
         offsets += [*(end - group.size + restart for restart in restarts), end]
-        shared += [group.prefix > 0] * (len(restarts) + 1)
     if used < length:
         offsets.append(length)
-        shared.append(False)
 
     group_start = np.repeat(offsets[:-1], np.diff(offsets)).astype(np.int32)
     arrays = (positions, visible_until, group_start, np.array(offsets, np.int32), np.array(shared))

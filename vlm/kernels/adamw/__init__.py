@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vlm.kernels.adamw import reference
+from vlm.kernels.support import use_triton
 
 
 @torch.no_grad()
@@ -32,8 +33,12 @@ def adamw_step(
     grad_scale = grad_scale.to(params[0].device, torch.float32).reshape(())
     if params[0].dtype == torch.bfloat16:
         update = reference.Update.at(step, lr, betas, eps, weight_decay, seed)
+        if use_triton("AdamW", params[0].device, params[0].dtype):
+            from vlm.kernels.adamw.fused import rounded_update
+        else:
+            from vlm.kernels.adamw.reference import rounded_update
         for state in states:
-            reference.rounded_update(*state, grad_scale, update)
+            rounded_update(*state, grad_scale, update)
         return
     params, grads, exp_avgs, exp_avg_sqs = map(list, zip(*states, strict=True))
     steps = [torch.full_like(grad_scale, step)] * len(params)

@@ -1,6 +1,7 @@
 """The head and the cross-entropy in one, over a vocabulary shard, with never more than a chunk of logits."""
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from vlm.batch import IGNORE_INDEX
 from vlm.kernels.linear import matmul
 from vlm.kernels.loss import reference
+from vlm.kernels.support import use_triton
 
 # Every chunk reads the whole head and adds to its whole gradient, so chunks are as large as memory comfortably allows.
 LOGITS_IN_A_CHUNK = {"cpu": 2**25, "cuda": 2**29}
@@ -54,7 +56,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: _Shard, smoothing: float) -> Tensor:
-        passes = reference
+        passes = _passes(hidden)
         wants_hidden, wants_weight = ctx.needs_input_grad[:2]
         hidden_grad = torch.empty_like(hidden) if wants_hidden else None
         weight_grad = None
@@ -85,6 +87,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place, so a second backward pass must fail
         return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+
+
+def _passes(hidden: Tensor) -> ModuleType:
+    if not use_triton("loss", hidden.device, hidden.dtype):
+        return reference
+    from vlm.kernels.loss import fused
+
+    return fused
 
 
 def _chunks(hidden: Tensor, shard: _Shard) -> list[slice]:

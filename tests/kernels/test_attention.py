@@ -1,0 +1,134 @@
+"""Packed attention against each sample's own dense attention in float64."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import vlm.kernels.attention as module
+from tests.support.kernels import interpreted, relative_error
+from vlm.batch import Example
+from vlm.data.packing import Group, pack, place
+from vlm.kernels.attention import attention, backends
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # rows past the end divide by zero, unused
+
+# A number is a sample. A tuple is a shared prefix, and the samples that continue it.
+LAYOUTS = {
+    "ragged": [5, 1, 140, 3, 3, 70],
+    "rows": [48, 48, 48],
+    "shared": [7, (70, 9, 1, 30), (3, 2, 2), 20],
+    "long continuations": [(40, 150, 130, 5)],
+}
+GPU_LAYOUTS = LAYOUTS | {"cudnn rows": [512, 512, 512], "large": [1300, (576, *[24] * 8), 1, 777, (1100, 300, 500)]}
+
+
+def groups_of(layout):
+    def group(prefix, *tails):
+        return Group(tuple(Example(*np.zeros((2, prefix + tail), np.int64)) for tail in tails), prefix)
+
+    return [group(*each) if isinstance(each, tuple) else group(0, each) for each in layout]
+
+
+def inputs_for(groups, heads, kv_heads, size, device="cpu", dtype=torch.float32):
+    """q, k, v and the output's gradient."""
+    generator, length = torch.Generator().manual_seed(0), sum(group.size for group in groups)
+    tensors = [torch.randn(length, count, size, generator=generator) for count in (heads, kv_heads, kv_heads, heads)]
+    return [each.to(device, dtype).requires_grad_() for each in tensors]
+
+
+def separately(q, k, v, groups, scale):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    out = torch.zeros_like(q)
+    for _, rows in place(groups):
+        rows = torch.from_numpy(rows).to(q.device)
+        scores = torch.einsum("ihd,jhd->hij", q[rows], k[rows]) * scale
+        weights = scores.masked_fill(rows[None, :] > rows[:, None], -torch.inf).softmax(-1)
+        out = out.index_copy(0, rows, torch.einsum("hij,jhd->ihd", weights, v[rows]))
+    return out
+
+
+def check(layout, shape, device="cpu", dtype=torch.float32, attend=attention):
+    groups, scale = groups_of(layout), 1.3 * shape[2] ** -0.5
+    *qkv, grad = inputs_for(groups, *shape, device, dtype)
+    out = attend(*qkv, pack(groups).boundaries.to(device), scale)
+    exact = [x.detach().double().requires_grad_() for x in qkv]
+    expected = separately(*exact, groups, scale)
+    actual_all = out, *torch.autograd.grad(out, qkv, grad)
+    expected_all = expected, *torch.autograd.grad(expected, exact, grad.double())
+    for name, actual, wanted in zip(("out", "dq", "dk", "dv"), actual_all, expected_all, strict=True):
+        assert relative_error(actual, wanted) < (1e-5 if dtype == torch.float32 else 1e-2), name
+
+
+@pytest.fixture
+def triton_on_cpu(monkeypatch):
+    monkeypatch.setattr(module, "use_triton", torch.compiler.assume_constant_result(lambda *_: True))
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 8), (6, 2, 16)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_reference_matches_separate_samples(layout, shape):
+    check(LAYOUTS[layout], shape)
+
+
+def test_changing_one_sample_leaves_the_next_alone():
+    groups = groups_of([9, 6])
+    q, k, v, _ = inputs_for(groups, 2, 1, 8)
+    changed = [torch.cat([x[:9] + 1, x[9:]]) for x in (q, k, v)]
+    before, after = (attention(*each, pack(groups).boundaries, 1.0) for each in ((q, k, v), changed))
+    assert torch.equal(before[9:], after[9:])
+    assert not torch.allclose(before[:9], after[:9])
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("layout", "shape"), [("ragged", (2, 2, 16)), ("shared", (3, 1, 24)), ("long continuations", (1, 1, 16))]
+)
+def test_interpreted_kernels_match_separate_samples(triton_on_cpu, layout, shape):
+    check(LAYOUTS[layout], shape)
+
+
+@interpreted
+def test_one_compiled_graph_serves_every_layout(triton_on_cpu):
+    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
+
+    def attend(q, k, v, boundaries, scale):
+        for tensor in (q, k, v, *boundaries[:4]):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return compiled(q, k, v, boundaries, scale)
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for layout in ([5, 9, 4], [20], [(6, 2, 3), 4]):
+            check(layout, (2, 1, 16), attend=attend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((8, 2, 64), torch.bfloat16),
+        ((9, 3, 64), torch.bfloat16),
+        ((2, 2, 128), torch.bfloat16),
+        ((4, 2, 80), torch.bfloat16),
+        ((2, 1, 256), torch.bfloat16),
+        ((4, 2, 16), torch.float32),
+    ],
+)
+def test_gpu_matches_separate_samples(shape, dtype):
+    for layout in GPU_LAYOUTS.values():
+        check(layout, shape, "cuda", dtype)
+
+
+@pytest.mark.gpu
+def test_pytorchs_flash_attention_matches_separate_samples(monkeypatch):
+    monkeypatch.setattr(module, "choose", lambda q, until, start, groups, shared, scale: backends.Flash(groups, scale))
+    check(LAYOUTS["ragged"], (8, 2, 64), "cuda", torch.bfloat16)
+
+
+def test_a_broken_flash_attn_is_reported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__spec__="installed"))
+    monkeypatch.setattr(backends, "warn_once", (said := []).append)
+    assert backends._flash_attn.__wrapped__() is None
+    assert "flash-attn does not load" in said[0]

@@ -1,0 +1,116 @@
+"""What the Triton attention kernels have in common: tile sizes, addressing, and the keys that a tile must visit.
+
+The queries of one key head form a list of T * GROUP rows, token after token, with a token's GROUP heads side by
+side. A tile of rows so covers few tokens, which keeps the waste small at the diagonal and where samples meet.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = 1.4426950408889634
+
+
+class Tile(NamedTuple):
+    ROWS: int
+    KEYS: int
+    num_warps: int
+    num_stages: int
+    maxnreg: int | None = None  # fewer registers let more tiles share a multiprocessor
+
+
+class Tiling(NamedTuple):
+    forward: Tile
+    query_gradient: Tile
+    key_gradient: Tile
+
+
+HOPPER = {  # by head size; the fastest that benchmarks/attention.py found on an H100
+    64: Tiling(Tile(128, 64, 4, 3), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiling(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+}
+MEDIUM = Tiling(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))
+SMALL = Tiling(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16, 32, 4, 1))
+
+
+@cache
+def tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
+    if dtype.itemsize > 2 or head_size > 128:
+        return SMALL
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
+        return HOPPER[64 if head_size <= 64 else 128]
+    return MEDIUM
+
+
+def shape_of(q: Tensor, k: Tensor) -> tuple[tl.constexpr, ...]:
+    """The kernels' SHAPE: key heads, query heads for each, the head size, and that size as a tile's width."""
+    sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], max(16, triton.next_power_of_2(q.shape[2]))
+    return tuple(map(tl.constexpr, sizes))
+
+
+def plan_keys(visible_until: Tensor, group_start: Tensor, group: int, tile: Tile) -> Tensor:
+    """For each tile of rows, (start, masked, gap): keys from `start` to `masked` need no mask, and after the
+    first masked tile come `gap` keys that no row sees, which are other continuations of a shared prefix."""
+    length = len(visible_until)
+    plan = visible_until.new_empty(triton.cdiv(length * group, tile.ROWS), 3)
+    _plan_keys[(len(plan),)](visible_until, group_start, plan, length, group, tile.ROWS, tile.KEYS)
+    return plan
+
+
+@triton.jit
+def _plan_keys(Until, GroupStart, Plan, length, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    first = tl.program_id(0) * ROWS // GROUP
+    last = tl.minimum((tl.program_id(0) * ROWS + ROWS - 1) // GROUP, length - 1)
+    start = tl.load(GroupStart + first)
+    hidden = first + 1  # the first key that some row does not see
+    resumed = first + 1  # the first key from there on that some row sees
+    for key in range(start, first + 1, 1024):
+        keys = key + tl.arange(0, 1024)
+        until = tl.load(Until + keys, mask=keys <= first, other=length)
+        hidden = tl.minimum(hidden, tl.min(tl.where(until <= last, keys, length)))
+        resumed = tl.minimum(resumed, tl.min(tl.where((keys >= hidden) & (until > first), keys, length)))
+    masked = start + (hidden - start) // KEYS * KEYS
+    Plan += 3 * tl.program_id(0)
+    tl.store(Plan, start)
+    tl.store(Plan + 1, masked)
+    tl.store(Plan + 2, tl.maximum(resumed - masked - KEYS, 0))
+
+
+@triton.jit
+def row_offsets(rows, head, SHAPE: tl.constexpr):
+    """Where rows of a key head lie in a contiguous (T, H, D) tensor."""
+    KV_HEADS: tl.constexpr = SHAPE[0]
+    GROUP: tl.constexpr = SHAPE[1]
+    rows = rows.to(tl.uint32)
+    return (((rows // GROUP) * KV_HEADS + head) * GROUP + rows % GROUP).to(tl.int64) * SHAPE[2]
+
+
+@triton.jit
+def key_offsets(keys, head, SHAPE: tl.constexpr):
+    """Where keys lie in a contiguous (T, Hkv, D) tensor."""
+    return (keys * SHAPE[0] + head).to(tl.int64) * SHAPE[2]
+
+
+@triton.jit
+def load_tile(Base, offsets, valid, SHAPE: tl.constexpr, CHECKED: tl.constexpr = True):
+    columns = tl.arange(0, SHAPE[3])[None, :]
+    if CHECKED or SHAPE[2] != SHAPE[3]:
+        tile = tl.load(Base + offsets[:, None] + columns, mask=valid[:, None] & (columns < SHAPE[2]), other=0.0)
+    else:
+        tile = tl.load(Base + offsets[:, None] + columns)
+    return tile
+
+
+@triton.jit
+def store_tile(Base, offsets, valid, tile, SHAPE: tl.constexpr):
+    columns = tl.arange(0, SHAPE[3])[None, :]
+    tl.store(Base + offsets[:, None] + columns, tile, mask=valid[:, None] & (columns < SHAPE[2]))
+
+
+@triton.jit
+def product(a, b, total=None):
+    return tl.dot(a, b, total, input_precision="ieee")  # fp32 means fp32; bf16 is not affected
