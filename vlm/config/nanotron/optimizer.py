@@ -29,11 +29,15 @@ LLAMA_BLOCK_NAMES = {
 MAMBA_BLOCK_NAMES = {
     "norm.weight": r"mixer_norm\.weight",
     "norm.bias": r"mixer_norm\.bias",
-    **{
-        f"mixer.{layer}.{kind}": rf"mixer\.{layer}\.{kind}"
-        for layer in ("in_proj", "conv1d", "x_proj", "dt_proj", "out_proj")
-        for kind in ("weight", "bias")
-    },
+    "mixer.in_proj.weight": r"mixer\.in_proj_[xz]\.weight",
+    "mixer.in_proj.bias": r"mixer\.in_proj_[xz]\.bias",
+    "mixer.conv1d.weight": r"mixer\.conv\.weight",
+    "mixer.conv1d.bias": r"mixer\.conv\.bias",
+    "mixer.x_proj.weight": r"mixer\.x_proj\.weight",
+    "mixer.dt_proj.weight": r"mixer\.dt_proj\.weight",
+    "mixer.dt_proj.bias": r"mixer\.ssm\.dt_bias",
+    "mixer.out_proj.weight": r"mixer\.o_proj\.weight",
+    "mixer.out_proj.bias": r"mixer\.o_proj\.bias",
 }
 
 

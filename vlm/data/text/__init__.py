@@ -1,0 +1,40 @@
+"""Plain text for pretraining: documents → a token cache → windows → steps."""
+
+from itertools import islice
+
+from vlm.config.recipe import RANDOM_TOKENS, Recipe, as_sources
+from vlm.data.formats import IMAGES, OTHER_IMAGES, QUESTIONS, TURN_LISTS
+from vlm.data.processor import Processor
+from vlm.data.rows import is_hub_id, open_file, open_rows, plain_name
+from vlm.data.text.dataset import TextDataset
+from vlm.data.text.documents import is_plain, local_files
+
+__all__ = ["TextDataset", "is_text", "open_text"]
+
+CONVERSATION_KEYS = {*TURN_LISTS, *QUESTIONS, *IMAGES, *OTHER_IMAGES, "caption"}
+ROWS_LOOKED_AT = 64
+
+
+def is_text(recipe: Recipe) -> bool:
+    """Whether the recipe pretrains on text. Unless a key says so, the first source's first rows decide."""
+    data = recipe.data
+    sources = as_sources(data.train)
+    if data.text_column or data.stages or any(each.text_column or each.path == RANDOM_TOKENS for each in sources):
+        return True
+    if is_hub_id(sources[0].path):
+        file = open_rows(sources[0], data)[0]
+    elif path := next((path for path in local_files(sources[0]) if not is_plain(path)), None):
+        file = open_file(path, data)
+    else:
+        return True
+    rows = (row for row in islice(file.scan(), ROWS_LOOKED_AT) if isinstance(row, dict))
+    keys = {plain_name(str(key)) for row in rows for key in row}
+    # Rows that are neither get the error of the kind that the model suggests.
+    return keys.isdisjoint(CONVERSATION_KEYS) and (
+        "text" in keys or not (recipe.model.vision or recipe.model.pretrained)
+    )
+
+
+def open_text(recipe: Recipe, processor: Processor, vocabulary: int) -> TextDataset:
+    """Tokenizes what is not in the cache yet, and raises for whatever would stop training later."""
+    return TextDataset(recipe, processor, vocabulary)

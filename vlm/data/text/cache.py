@@ -1,0 +1,179 @@
+"""Tokenizes documents once, into a folder of the cache that is named after their content and the tokenizer.
+
+tokens.bin    every id, in 16 bits if the tokenizer's all fit and else in 32
+ends.bin      for each document the offset after its last token, in 64 bits
+summary.json  what `Summary` holds
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from filelock import FileLock
+
+from vlm.config.recipe import DataSection
+from vlm.console import log, progress
+from vlm.data.processor import Processor
+from vlm.data.text.documents import Column, PlainFile
+from vlm.data.text.pieces import Piece, cut_document, encode_pieces
+from vlm.errors import InputError, Problem, RowError
+from vlm.files import cache_folder, publishing
+
+VERSION = 1  # raise it when the same text would give other files
+BATCH_CHARACTERS = 1 << 16
+BATCH_PIECES = 512
+MAX_THREADS = 16
+
+Parts = Sequence[PlainFile | Column]
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Summary:
+    """Files are known by their index, so that the cache outlives a move."""
+
+    dtype: str
+    rows: int = 0
+    blank: int = 0
+    documents: int = 0
+    tokens: int = 0
+    digest: str = ""  # of the tokens and the ends
+    largest: tuple[int, int, int] = (-1, 0, 0)  # the largest id, and the file and the row that first have it
+    problems: list[tuple[int, int, str]] = field(default_factory=list)  # file, row, reason
+
+
+class _Entry(NamedTuple):
+    piece: Piece
+    file: int
+    row: int
+
+
+def tokenized(parts: Parts, processor: Processor, data: DataSection) -> tuple[Path, Summary]:
+    """The first process to ask does the work, while the others wait for it."""
+    key = (VERSION, [part.fingerprint for part in parts], processor.fingerprint, processor.start_ids, data.add_eos)
+    folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    if (summary := _read_summary(folder)) is None:
+        with FileLock(f"{folder}.lock"):
+            if (summary := _read_summary(folder)) is None:
+                for remains in (folder, *folder.parent.glob(f".{folder.name}.*.partial")):  # of a killed process
+                    shutil.rmtree(remains, ignore_errors=True)
+                try:
+                    with publishing(folder) as scratch:
+                        summary = _write(scratch, parts, processor, data)
+                except OSError as error:
+                    remedy = "Make room there, or set VLM_CACHE to another folder."
+                    raise InputError(f"Tokens cannot be written to {folder.parent}: {error}. {remedy}") from None
+    if summary.problems and data.on_error == "stop":
+        raise _stop(parts, *summary.problems[0])
+    return folder, summary
+
+
+def _read_summary(folder: Path) -> Summary | None:
+    """None unless the folder is whole: cleaners of caches delete file by file."""
+    try:
+        summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
+        sizes = [(folder / name).stat().st_size for name in ("tokens.bin", "ends.bin")]
+    except (OSError, ValueError, TypeError):
+        return None
+    return summary if sizes == [summary.tokens * np.dtype(summary.dtype).itemsize, summary.documents * 8] else None
+
+
+def _write(folder: Path, parts: Parts, processor: Processor, data: DataSection) -> Summary:
+    for part in parts:
+        if isinstance(part, Column):
+            part.require_column()
+    log.info(f"Tokenizing {parts[0].name}{f' and {len(parts) - 1} more' if parts[1:] else ''}, once.")
+    summary = Summary("<u2" if processor.vocab_size <= 1 << 16 else "<u4")
+    end_ids = [processor.eos_id] if data.add_eos else []
+
+    def encode(batch: list[_Entry]) -> tuple[list[_Entry], np.ndarray, np.ndarray]:
+        """Also returns the batch's ids, and the offset after each piece."""
+        pieces = [entry.piece for entry in batch]
+        try:
+            encoded = encode_pieces(pieces, processor.encode_text)
+        except RowError as error:
+            raise InputError(f"{parts[batch[0].file].name}, at or after row {batch[0].row}: {error}") from None
+        framed = [
+            ([] if piece.context else processor.start_ids) + ids + (end_ids if piece.is_last else [])
+            for piece, ids in zip(pieces, encoded, strict=True)
+        ]
+        return batch, np.fromiter(chain.from_iterable(framed), summary.dtype), np.cumsum([len(ids) for ids in framed])
+
+    folder.mkdir()
+    digests = hashlib.sha256(), hashlib.sha256()
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "ends.bin").open("wb") as ends:
+        for batch, ids, offsets in _in_parallel(encode, _batches(_entries(parts, processor, data, summary))):
+            stops = (summary.tokens + offsets[[entry.piece.is_last for entry in batch]]).astype("<i8")
+            for file, digest, array in zip((tokens, ends), digests, (ids, stops), strict=True):
+                file.write(array.tobytes())
+                digest.update(array.tobytes())
+            if len(ids) and int(ids.max()) > summary.largest[0]:
+                entry = batch[int(offsets.searchsorted(ids.argmax(), "right"))]
+                summary.largest = (int(ids.max()), entry.file, entry.row)
+            summary.tokens += len(ids)
+            summary.documents += len(stops)
+    summary.digest = "".join(digest.hexdigest()[:16] for digest in digests)
+    (folder / "summary.json").write_text(json.dumps(asdict(summary)))
+    return summary
+
+
+def _entries(parts: Parts, processor: Processor, data: DataSection, summary: Summary) -> Iterator[_Entry]:
+    """The pieces of all usable documents. The others are counted in `summary`."""
+    with progress("Tokenizing", sum(part.rows if isinstance(part, Column) else 1 for part in parts)) as advance:
+        for file, part in enumerate(parts):
+            for row, document in enumerate(part.documents(), 1):
+                summary.rows += 1
+                if isinstance(document, RowError):
+                    if data.on_error == "stop":
+                        raise _stop(parts, file, row, str(document))
+                    summary.problems.append((file, row, str(document)))
+                elif not document:
+                    summary.blank += 1
+                else:
+                    for piece in cut_document(document, processor.encode_text):
+                        yield _Entry(piece, file, row)
+                        if not piece.is_last:
+                            advance(0, f"{summary.tokens:,} tokens")
+                advance(1, f"{summary.tokens:,} tokens")
+
+
+def _batches(entries: Iterator[_Entry]) -> Iterator[list[_Entry]]:
+    batch: list[_Entry] = []
+    characters = 0
+    for entry in entries:
+        batch.append(entry)
+        characters += len(entry.piece.text)
+        if characters >= BATCH_CHARACTERS or len(batch) == BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _in_parallel(work: Callable[[Job], Result], jobs: Iterator[Job]) -> Iterator[Result]:
+    """Results in order. `Executor.map` would read all jobs first. Tokenizers release the GIL, so threads do."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, MAX_THREADS)
+    running: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            running.append(pool.submit(work, job))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _stop(parts: Parts, file: int, row: int, reason: str) -> InputError:
+    problem = Problem(parts[file].name, row, reason)
+    return InputError(f"{problem}\n`vlm check` lists all such rows, and data.on_error=skip trains without them.")

@@ -1,0 +1,92 @@
+"""Tokenized text, and the windows that are cut from it."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vlm.batch import IGNORE_INDEX, Example
+from vlm.config.recipe import DataSection, Source
+from vlm.console import warn_once
+from vlm.data.processor import Processor
+from vlm.data.text.cache import tokenized
+from vlm.data.text.documents import open_documents
+from vlm.errors import InputError, Problem
+
+
+class Corpus:
+    """The documents of some sources, end to end."""
+
+    def __init__(self, sources: Sequence[Source], data: DataSection, processor: Processor, vocabulary: int) -> None:
+        self.name = " + ".join(source.path for source in sources)
+        parts = [part for source in sources for part in open_documents(source, data)]
+        if not parts:
+            raise InputError(f"{self.name} is empty: it has no rows, or `fraction` keeps none. Name some text.")
+        self._folder, self.summary = tokenized(parts, processor, data)
+        self.problems = [Problem(parts[file].name, row, reason) for file, row, reason in self.summary.problems]
+
+        if not self.summary.tokens:
+            cause = f"none of its rows is usable. The first: {self.problems[0]}" if self.problems else "it has no text."
+            raise InputError(f"{self.name} is empty: {cause}")
+        largest, file, row = self.summary.largest
+        if largest >= vocabulary:
+            token = processor.tokenizer.convert_ids_to_tokens(largest)
+            raise InputError(
+                f"{parts[file].name}, row {row}: token id {largest} ({token!r}) is beyond the model's vocabulary of "
+                f"{vocabulary}. Set model.language.vocab_size={processor.vocab_size}, the tokenizer's size, or choose "
+                "a smaller model.tokenizer."
+            )
+        if self.summary.blank:
+            warn_once(f"{self.name}: {self.summary.blank:,} blank document(s) are left out.")
+        if self.problems:
+            warn_once(f"{self.name}: {len(self.problems):,} bad row(s) are left out. The first: {self.problems[0]}")
+
+    def __len__(self) -> int:
+        return self.summary.tokens
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        with _mapped(self._folder / "tokens.bin") as memory:
+            return np.frombuffer(memory, self.summary.dtype)[start:stop].astype(np.int64)
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The offsets strictly between the two at which a document begins."""
+        with _mapped(self._folder / "ends.bin") as memory:
+            first, last = np.frombuffer(memory, "<i8").searchsorted([start + 1, stop])
+            return np.unique(np.frombuffer(memory, "<i8")[first:last])
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A stretch of a corpus in windows of `length` inputs. The last target of one is the first input of the next."""
+
+    corpus: Corpus
+    start: int
+    stop: int
+    length: int
+    reset_at_documents: bool
+
+    def __len__(self) -> int:
+        """The whole windows. Index `len(self)` gives the shorter one that is left over."""
+        return max(self.stop - self.start - 1, 0) // self.length
+
+    def __getitem__(self, index: int) -> Example:
+        start = self.start + index * self.length
+        stop = min(start + self.length + 1, self.stop)
+        tokens = self.corpus.tokens(start, stop)
+        ids, targets = tokens[:-1], tokens[1:].copy()
+        restarts: tuple[int, ...] = ()
+        if self.reset_at_documents:
+            starts = self.corpus.document_starts(start, stop) - start
+            targets[starts - 1] = IGNORE_INDEX  # nothing in a document tells how the next begins
+            restarts = tuple(starts[starts < len(ids)].tolist())
+        return Example(ids, targets, restarts=restarts, origin=f"{self.corpus.name}, tokens {start:,} to {stop:,}")
+
+
+@contextmanager
+def _mapped(path: Path) -> Iterator[mmap.mmap]:
+    """Mapped for one read only: pages of a lasting map would count as this process's memory, up to the whole file."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as memory:
+        yield memory

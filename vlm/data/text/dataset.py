@@ -1,0 +1,209 @@
+"""The steps of text pretraining: stages, each a weighted mixture of shuffled windows."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import numpy as np
+
+from vlm.batch import Example
+from vlm.config.recipe import RANDOM_TOKENS, Recipe, Source, Sources, Stage, as_sources
+from vlm.console import log, warn_once
+from vlm.data.processor import Processor
+from vlm.data.text.corpus import Corpus, Windows
+from vlm.data.text.order import apportion, shuffled
+from vlm.errors import InputError
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """Windows without end: each once in an epoch, in a new order every time."""
+
+    windows: Windows
+    seed: int
+
+    def __getitem__(self, number: int) -> Example:
+        epoch, index = divmod(number, len(self.windows))
+        return self.windows[shuffled(index, len(self.windows), f"{self.seed} {epoch}")]
+
+
+@dataclass(frozen=True)
+class RandomTokens:
+    vocabulary: int
+    length: int
+    seed: int
+    held_out: bool = False
+
+    def __getitem__(self, number: int) -> Example:
+        tokens = np.random.default_rng([self.seed, self.held_out, number]).integers(
+            self.vocabulary, size=self.length + 1
+        )
+        return Example(tokens[:-1], tokens[1:], origin=RANDOM_TOKENS)
+
+
+Stream = Shuffled | RandomTokens
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What a stage draws from."""
+
+    start: int
+    length: int
+    streams: list[Stream]
+    weights: list[float]
+    used: list[int]  # the samples that earlier stages took from each stream, so that none comes again too soon
+
+    def draws(self, first: int, stop: int) -> Iterator[tuple[Stream, range]]:
+        """The streams' sample numbers that make up these samples of the stage."""
+        counts = (apportion(samples, self.weights) for samples in (first, stop))
+        for stream, used, before, after in zip(self.streams, self.used, *counts, strict=True):
+            yield stream, range(used + before, used + after)
+
+
+class Selection(Sequence[Example]):
+    """Examples that are read when they are asked for."""
+
+    def __init__(self, picks: list[tuple[Windows | RandomTokens, int, int]]) -> None:
+        """Each pick takes a count of examples, evenly spaced over a total."""
+        self._picks = picks
+
+    def __len__(self) -> int:
+        return sum(count for _, count, _ in self._picks)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]
+        for windows, count, total in self._picks:
+            if index < count:
+                return windows[index * total // count]
+            index -= count
+        raise IndexError(index)
+
+
+class TextDataset:
+    def __init__(self, recipe: Recipe, processor: Processor, vocabulary: int) -> None:
+        self._recipe, self._processor, self._vocabulary = recipe, processor, vocabulary
+        self._corpora: dict[tuple[Source, ...], Corpus] = {}
+        self._held_out: dict[Corpus, int] = {}  # the offset from which a corpus is for validation
+        data, train = recipe.data, recipe.train
+
+        self.validation = self._open_validation()
+        self._stages = [self._open_stage(1, data.train, data.max_length, recipe.data_seed, Counter())]
+        windows = [len(stream.windows) for stream in self._stages[0].streams if isinstance(stream, Shuffled)]
+        if not windows and train.steps is None:
+            raise InputError("Random tokens never run out, so they have no epochs. Set train.steps.")
+        self.steps_per_epoch = math.ceil(sum(windows) / train.batch_size) or train.steps or 1
+        self._open_later_stages(data.stages, train.steps or math.ceil(train.epochs * self.steps_per_epoch))
+
+        self.longest = max(stage.length for stage in self._stages)
+        self.corpora = list(self._corpora.values())
+        self.problems = [problem for corpus in self.corpora for problem in corpus.problems]
+        self.fingerprint = hashlib.sha256(repr([each.summary.digest for each in self.corpora]).encode()).hexdigest()[
+            :32
+        ]
+
+    def step(self, step: int) -> list[Example]:
+        stage = next(stage for stage in reversed(self._stages) if stage.start <= step)
+        size = self._recipe.train.batch_size
+        first = (step - stage.start) * size
+        return [stream[number] for stream, numbers in stage.draws(first, first + size) for number in numbers]
+
+    def _open_later_stages(self, stages: list[Stage], last_step: int) -> None:
+        data, used = self._recipe.data, Counter[Stream]()
+        for stage in stages:
+            if stage.start > last_step:
+                warn_once(
+                    f"The stage that starts at step {stage.start} is not read, since the run ends at {last_step}."
+                )
+                continue
+            before = self._stages[-1]
+            for stream, numbers in before.draws(0, (stage.start - before.start) * self._recipe.train.batch_size):
+                used[stream] = numbers.stop
+            seed = self._recipe.data_seed if stage.seed is None else stage.seed
+            length = stage.max_length or data.max_length
+            self._stages.append(self._open_stage(stage.start, stage.train or data.train, length, seed, used))
+
+    def _open_stage(self, start: int, sources: Sources, length: int, seed: int, used: Counter[Stream]) -> Mixture:
+        mixture = self._open_sources(sources)
+        total = sum(mixture.values())
+        streams: list[Stream] = []
+        for corpus, weight in mixture.items():
+            if corpus is None:
+                streams.append(RandomTokens(self._vocabulary, length, seed))
+                continue
+            windows = self._windows(corpus, 0, self._held_out.get(corpus, len(corpus)), length)
+            if not len(windows):
+                raise InputError(
+                    f"{corpus.name} has {windows.stop:,} tokens to train on, but one window needs {length + 1:,}. "
+                    "Add text, or lower data.max_length."
+                )
+            streams.append(Shuffled(windows, seed))
+            share = f", {weight / total:.1%} of the samples" if len(mixture) > 1 else ""
+            when = f" from step {start}" if start > 1 else ""
+            log.info(f"Text{when}: {corpus.name}, {windows.stop:,} tokens in {len(windows):,} windows{share}.")
+        return Mixture(start, length, streams, list(mixture.values()), [used[stream] for stream in streams])
+
+    def _open_validation(self) -> Selection:
+        data, limit = self._recipe.data, self._recipe.train.valid_samples
+        if data.valid is None and not data.valid_fraction:
+            return Selection([])
+        mixture = self._open_sources(data.valid or data.train)
+        shares = apportion(limit or 0, list(mixture.values()))
+        picks: list[tuple[Windows | RandomTokens, int, int]] = []
+        for corpus, share in zip(mixture, shares, strict=True):
+            if corpus is None:
+                count = share if limit else self._recipe.train.batch_size
+                picks.append((RandomTokens(self._vocabulary, data.max_length, 0, held_out=True), count, count))
+                continue
+            if len(corpus) < 2:
+                raise InputError(f"{corpus.name} has 1 token, but a prediction needs 2. Add text.")
+            start = self._hold_out(corpus) if data.valid_fraction else 0
+            total = math.ceil((len(corpus) - start - 1) / data.max_length)  # the last may be short
+            count = min(share, total) if limit else total
+            picks.append((self._windows(corpus, start, len(corpus), data.max_length), count, total))
+        return Selection(picks)
+
+    def _hold_out(self, corpus: Corpus) -> int:
+        """The end of the corpus validates: neighbouring windows are too alike to be dealt out to both sides."""
+        fraction, window = self._recipe.data.valid_fraction, self._recipe.data.max_length + 1
+        held = round(len(corpus) * fraction)
+        if min(held, len(corpus) - held) < window:
+            needed = math.ceil(window / min(fraction, 1 - fraction))
+            raise InputError(
+                f"{corpus.name} has {len(corpus):,} tokens, but {needed:,} are needed: data.valid_fraction {fraction} "
+                f"leaves {len(corpus) - held:,} to train and {held:,} to validate, and each takes a window of "
+                f"{window:,}. Add text, lower data.max_length, or set data.valid_fraction=0."
+            )
+        return self._held_out.setdefault(corpus, len(corpus) - held)
+
+    def _open_sources(self, sources: Sources) -> dict[Corpus | None, float]:
+        """Each corpus with its weight. None stands for random tokens."""
+        listed = as_sources(sources)
+        groups = [[source] for source in listed]
+        if self._recipe.data.concatenate and len(listed) > 1:
+            if any(source.weight != 1 or source.path == RANDOM_TOKENS for source in listed):
+                raise InputError("Weights and random tokens need a mixture. Set data.concatenate=false.")
+            groups = [listed]
+        mixture: dict[Corpus | None, float] = {}
+        for group in groups:
+            corpus = None if group[0].path == RANDOM_TOKENS else self._corpus(group)
+            mixture[corpus] = mixture.get(corpus, 0) + group[0].weight
+        return mixture
+
+    def _corpus(self, sources: list[Source]) -> Corpus:
+        key = tuple(source.replace(weight=1.0) for source in sources)
+        if key not in self._corpora:
+            self._corpora[key] = Corpus(sources, self._recipe.data, self._processor, self._vocabulary)
+        return self._corpora[key]
+
+    def _windows(self, corpus: Corpus, start: int, stop: int, length: int) -> Windows:
+        return Windows(corpus, start, stop, length, self._recipe.data.reset_at_documents)
