@@ -1,0 +1,45 @@
+"""How a benchmark is asked, scored and submitted. The presets are YAML files in `data/`."""
+
+from pathlib import Path
+from typing import Literal
+
+import yaml
+from pydantic import Field, PositiveInt
+
+from vlm.config.presets import preset_files, read_preset
+from vlm.config.section import Section
+from vlm.errors import InputError, did_you_mean
+
+SubmissionFormat = Literal["plain", "evalai", "rrc", "mmbench"]
+
+
+class Benchmark(Section):
+    metric: str = "exact"
+    suffix: str = ""
+    """Follows each question on a line of its own."""
+    max_new_tokens: PositiveInt = 32
+    by: list[str] = Field(default_factory=list)
+    """Columns to break the score down by, where the questions have them."""
+    submission: SubmissionFormat | None = None
+    """For questions without references. Default: what the metric's usual server takes."""
+
+
+def load_benchmark(name: str | Path | None, **overrides: object) -> Benchmark:
+    """A preset or a YAML file, or the defaults. Overrides that are None leave their key alone."""
+    values = {} if name is None else _read(str(name))
+    return Benchmark.parse(values | {key: value for key, value in overrides.items() if value is not None}, str(name))
+
+
+def _read(name: str) -> dict[str, object]:
+    presets = {each: values for each in preset_files("data") if "metric" in (values := read_preset("data", each))}
+    if name.lower() in presets:
+        return presets[name.lower()]
+    if not Path(name).is_file():
+        raise InputError(f"{name} is neither a benchmark preset nor a file. {did_you_mean(name, presets)}")
+    try:
+        values = yaml.safe_load(Path(name).read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{name} is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{name} must be a mapping with keys such as `metric` and `suffix`.")
+    return values

@@ -1,0 +1,41 @@
+"""One question with its references and, once a model has answered, its prediction."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlm.errors import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    file: str
+    row: int
+    id: str | int | None = None
+    question: str = ""
+    images: tuple[str, ...] = ()
+    answers: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    columns: dict[str, Any] = field(default_factory=dict)  # whatever else the row holds, for breakdowns
+    prediction: str | None = None
+    error: str | None = None  # why there is no prediction
+
+    @property
+    def category(self) -> str:
+        category = self.columns.get("category")
+        return "" if category is None else str(category)
+
+    def problem(self, reason: str) -> Problem:
+        return Problem(self.file, self.row, reason)
+
+    def as_row(self) -> dict[str, Any]:
+        """A line of `predictions.jsonl`."""
+        row = {
+            "question_id": self.id,
+            "image": self.images[0] if len(self.images) == 1 else list(self.images) or None,
+            "question": self.question,
+            "prediction": self.prediction,
+            "answers": list(self.answers),
+        }
+        optional = {"choices": list(self.choices), "error": self.error}
+        row |= {name: value for name, value in optional.items() if value}
+        return row | {name: value for name, value in self.columns.items() if name not in row}

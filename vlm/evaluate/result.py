@@ -1,0 +1,78 @@
+"""What `vlm eval` and `vlm score` find, as data and as text."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from vlm.console import log
+from vlm.errors import Problem
+from vlm.evaluate.intervals import Interval
+from vlm.evaluate.scoring import Comparison, Judged, Subset
+
+PROBLEMS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    metric: str
+    score: float | None  # percent, but points for mme; None when the questions have no references
+    n: int
+    interval: Interval | None = None
+    unparsed: float | None = None  # percent
+    figures: dict[str, float] = field(default_factory=dict)  # the metric's others, such as mme's cognition
+    breakdown: dict[str, dict[str, Subset]] = field(default_factory=dict)
+    wrong_images: Comparison | None = None
+    against: Comparison | None = None
+    problems: list[Problem] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, judged: Judged, by: Sequence[str], problems: Sequence[Problem]) -> Self:
+        """Without `by`, the breakdown is by `category` where there is one."""
+        whole = judged.estimate()
+        columns = by or ["category"] * any(record.category for record in judged.records)
+        return cls(
+            metric=judged.metric,
+            score=whole.score,
+            n=whole.n,
+            interval=whole.interval,
+            unparsed=judged.unparsed,
+            figures={name: value for name, value in judged.figures().items() if name != "score"},
+            breakdown={column: judged.breakdown(column) for column in columns},
+            problems=[*problems, *judged.problems],
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        values = asdict(self)
+        figures = values.pop("figures")
+        return values | figures
+
+    def sentences(self) -> list[str]:
+        """The findings that are no table, for the terminal and the report alike."""
+        if self.score is None:
+            return [f"Answered {self.n:,} questions. They have no references, so there is no score."]
+        lines = [f"{self.metric}: {self.score:.2f} on {self.n:,} questions{_bracket(self.interval)}"]
+        figures = [f"{name.replace('_', ' ')} {value:.2f}" for name, value in self.figures.items()]
+        lines.append(", ".join([*figures, f"unparsed {self.unparsed:.2f}%"]))
+        for name, other in (("with the wrong images", self.wrong_images), ("the other file", self.against)):
+            if other is not None:
+                lines.append(
+                    f"{name}: {other.score:.2f}; difference {other.difference:+.2f}{_bracket(other.interval)}; "
+                    f"better on {other.better:,} questions, worse on {other.worse:,}"
+                )
+        return lines
+
+
+def report_problems(problems: Sequence[Problem]) -> None:
+    for problem in problems[:PROBLEMS_SHOWN]:
+        log.warning(str(problem))
+    if len(problems) > PROBLEMS_SHOWN:
+        log.warning(f"... and {len(problems) - PROBLEMS_SHOWN:,} more problems. With --json, all are listed.")
+
+
+def span(interval: Interval | None) -> str:
+    return "" if interval is None else f"{interval[0]:.2f} to {interval[1]:.2f}"
+
+
+def _bracket(interval: Interval | None) -> str:
+    return "" if interval is None else f" (95% interval {span(interval)})"
