@@ -99,10 +99,11 @@ def generation_stops(folder: Path) -> tuple[int, ...]:
 
 def _llava_counting(vision: VisionConfig, projector: ProjectorConfig) -> dict[str, Any]:
     has_class_token = vision.family == "clip"
+    skips_first = not projector.keep_class_token if has_class_token else projector.skip_first_patch
     return {
         "patch_size": vision.patch_size,
         "num_additional_image_tokens": int(has_class_token),
-        "vision_feature_select_strategy": "default" if has_class_token and not projector.keep_class_token else "full",
+        "vision_feature_select_strategy": "default" if skips_first else "full",
     }
 
 
