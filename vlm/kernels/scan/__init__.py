@@ -8,7 +8,6 @@ x, delta and gate are (T, E); B and C are (T, N); A is (E, N) and negative; delt
 All arithmetic is in fp32, or in fp64 for inputs of that type.
 """
 
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm.console import warn_once
 from vlm.kernels.scan import reference
+from vlm.kernels.support import use_triton
 
 
 def selective_scan(
@@ -58,10 +57,7 @@ def scan_step(
 
 def _passes(x: Tensor) -> ModuleType:
     """The module that scans `x`. Either one has `forward`, `backward` and `CHUNK`."""
-    if not x.is_cuda or x.dtype == torch.float64:
-        return reference
-    if find_spec("triton") is None:
-        warn_once("Triton is not installed, so Mamba's scan runs in plain PyTorch, which is slow. Install triton.")
+    if not use_triton("scan", x.device, x.dtype):
         return reference
     from vlm.kernels.scan import fused
 
