@@ -1,0 +1,108 @@
+"""Pretrained weights in either format, and the starting weights that a model takes from them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from vlm.checkpoint.description import Conventions, Parts, Reference
+from vlm.checkpoint.huggingface.hub import Repository, open_repository
+from vlm.checkpoint.huggingface.read import read_parts, read_weights
+from vlm.checkpoint.lazy import Weights, with_mean_rows
+from vlm.checkpoint.saved import PROCESSOR, Checkpoint, find_checkpoint
+from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD, drawn, merged, tensor_specs
+from vlm.checkpoint.tensor_files import fingerprint
+from vlm.config.architecture import ModelConfig
+from vlm.errors import InputError
+from vlm.model import part_of
+
+
+class Contents(NamedTuple):
+    weights: Weights  # under our names, with any adapters merged
+    conventions: Conventions
+    reference: Reference
+    files: list[Path]
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model that exists. Until `contents` is asked for, its weights are neither downloaded nor looked at."""
+
+    name: str
+    parts: Parts
+    processor_folder: Path
+    is_ours: bool
+    read_contents: Callable[[], Contents]
+
+    @cached_property
+    def contents(self) -> Contents:
+        return self.read_contents()
+
+
+def open_pretrained(name: str) -> Pretrained:
+    """A run, a checkpoint, a folder of transformers or a hub id."""
+    if (checkpoint := find_checkpoint(Path(name).expanduser())) is not None:
+        parts = Parts(**dict(checkpoint.description.config))
+        return Pretrained(name, parts, checkpoint.folder / PROCESSOR, True, partial(_our_contents, checkpoint))
+    repository = open_repository(name)
+    parts = read_parts(repository)
+    return Pretrained(name, parts, repository.folder, False, partial(_their_contents, repository, parts))
+
+
+def _our_contents(checkpoint: Checkpoint) -> Contents:
+    weights = merged(whole_weights(checkpoint), checkpoint.description.lora)
+    reference = Reference(name=str(checkpoint.folder), fingerprint=checkpoint.fingerprint)
+    return Contents(weights, checkpoint.description.conventions, reference, checkpoint.files)
+
+
+def _their_contents(repository: Repository, parts: Parts) -> Contents:
+    weights, conventions = read_weights(repository, parts)
+    reference = Reference(
+        name=repository.name, revision=repository.revision, fingerprint=fingerprint(repository.tensors)
+    )
+    return Contents(weights, conventions, reference, [repository.folder / file for file in repository.weight_files])
+
+
+def starting_weights(config: ModelConfig, sources: Mapping[str, Pretrained], seed: int) -> Weights:
+    """Each part's weights from its source, or else from the seed."""
+    specs = tensor_specs(config)
+    weights = drawn({name: spec for name, spec in specs.items() if part_of(name) not in sources}, seed)
+    for name, spec in specs.items():
+        if (source := sources.get(part_of(name))) is None:
+            continue
+        offered = source.contents.weights
+        tensor = offered.get(name, offered[EMBEDDING] if name == HEAD else None)
+        remedy = f"Remove the setting of model.{part_of(name)} that changes this."
+        if tensor is None:
+            raise InputError(f"{source.name} has no weights for {name}. {remedy}")
+        if name in (EMBEDDING, HEAD) and tensor.shape[0] < spec.shape[0]:
+            tensor = with_mean_rows(tensor, spec.shape[0])
+        if tensor.shape != spec.shape:
+            raise InputError(f"{source.name} has {name} with shape {tensor.shape}, not {spec.shape}. {remedy}")
+        weights[name] = tensor
+    if "vision" in sources:
+        weights |= {name: each for name, each in sources["vision"].contents.weights.items() if POOLING_HEAD in name}
+    return weights
+
+
+def whole_weights(checkpoint: Checkpoint) -> Weights:
+    """A checkpoint's own weights, with the frozen ones from where they first came. Adapters stay apart."""
+    config, origin, stored = checkpoint.description.config, checkpoint.description.origin, checkpoint.weights
+    incomplete = {part_of(name) for name in tensor_specs(config) if name not in stored}
+    references = {part: reference for part, reference in origin.parts.items() if part in incomplete}
+    opened = {reference: _reopen(reference, checkpoint) for reference in set(references.values())}
+    base = starting_weights(config, {part: opened[reference] for part, reference in references.items()}, origin.seed)
+    return base | stored
+
+
+def _reopen(reference: Reference, checkpoint: Checkpoint) -> Pretrained:
+    context = f"{checkpoint.folder} holds only what was trained, and takes its other weights from {reference}"
+    try:
+        source = open_pretrained(str(reference))
+        found = source.contents.reference
+    except InputError as error:
+        raise InputError(f"{context}. {error}") from None
+    if found.fingerprint != reference.fingerprint:
+        raise InputError(f"{context}, which has changed since. Put the earlier weights back there.")
+    return source

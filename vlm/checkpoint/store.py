@@ -1,0 +1,148 @@
+"""Writes a run's checkpoints while training goes on, and finds them again."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vlm.checkpoint.blueprint import Blueprint
+from vlm.checkpoint.description import Description
+from vlm.checkpoint.saved import (
+    DESCRIPTION,
+    PROCESSOR,
+    STATE,
+    Checkpoint,
+    Checksums,
+    first_whole,
+    gather,
+    publish,
+    remove,
+    save_processor,
+    seal,
+    step_folders,
+)
+from vlm.checkpoint.sharded import divide, write_pieces
+from vlm.checkpoint.sources import whole_weights
+from vlm.checkpoint.tensor_files import write_json, write_shards
+from vlm.config.recipe import Lora
+from vlm.data.processor import Processor
+from vlm.errors import RunError
+from vlm.model import part_of
+from vlm.parallel.parameters import Piece
+
+
+class CheckpointWriter:
+    """Saves into `folder`/step-NNNNNN. Every rank makes the same calls.
+
+    `group` is a gloo group of all ranks that nothing else uses, or None for one process.
+    """
+
+    def __init__(self, folder: Path, keep: int, group: dist.ProcessGroup | None) -> None:
+        self.folder, self.keep, self.group = folder, keep, group
+        self.is_first = group is None or group.rank() == 0
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(
+        self, step: int, pieces: Mapping[str, Piece], blueprint: Blueprint, lora: Lora | None, state: dict[str, Any]
+    ) -> None:
+        """Returns once this rank's share is copied to the host. `state` is JSON, and the first rank's is stored."""
+        self.wait()
+        if self.is_first:  # what a killed job left; `divide` keeps the others from writing until it is gone
+            for leftover in self.folder.glob(".step-*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        mine, shapes = divide(pieces, self.group)
+        copies = {name: replace(pieces[name], tensor=_host_copy(pieces[name].tensor)) for name in mine}
+        description = Description(
+            config=blueprint.config,
+            lora=lora,
+            origin=blueprint.origin,
+            conventions=blueprint.conventions,
+            trained_parts=sorted({part_of(name) for name in shapes if ".lora_" not in name}),
+            shapes=shapes,
+        )
+        self._pending = self._thread.submit(
+            self._write, step, copies, description, blueprint.processor, deepcopy(state)
+        )
+
+    def wait(self) -> None:
+        """Waits for the last save. If it failed on any rank, every rank raises RunError."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def _write(
+        self, step: int, pieces: dict[str, Piece], description: Description, processor: Processor, state: dict[str, Any]
+    ) -> None:
+        target = self.folder / f"step-{step:06d}"
+        scratch = target.with_name(f".{target.name}.partial")
+
+        def finish(checksums: Checksums) -> None:
+            if unseen := [name for name in checksums if not (scratch / name).is_file()]:
+                raise OSError(f"the first rank cannot see {unseen[0]}, so the folder is not shared by all nodes")
+            write_json(scratch / DESCRIPTION, description.model_dump(mode="json"))
+            write_json(scratch / STATE, state)
+            save_processor(processor, scratch / PROCESSOR, description.conventions.sampling)
+            publish(scratch, target, step, checksums)
+            for old in [path for number, path in step_folders(self.folder).items() if number <= step][self.keep :]:
+                remove(old)
+
+        try:
+            shares = self._together(lambda: seal(scratch, write_pieces(pieces, scratch, self.group)))
+            checksums = {name: entry for share in shares for name, entry in share.items()}
+            self._together(lambda: finish(checksums) if self.is_first else None)
+        except RunError as error:
+            if self.is_first:
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise RunError(
+                f"{target} could not be written: {error}. Earlier checkpoints are untouched. "
+                "Make room or mend the folder, then run the same command to resume."
+            ) from None
+
+    def _together(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. A rank that fails still meets the others, so that none waits for it."""
+        result = failure = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = str(error) or type(error).__name__
+        results, failures = zip(*gather((result, failure), self.group), strict=True)
+        if any(failures):
+            raise RunError(next(filter(None, failures)))
+        return list(results)
+
+
+def latest_checkpoint(folder: Path, group: dist.ProcessGroup | None = None) -> Checkpoint | None:
+    """The newest whole checkpoint that a writer left in `folder`. The ranks of a `group` share the checking."""
+    return first_whole(step_folders(folder).values(), group)
+
+
+def consolidate(checkpoint: Checkpoint, folder: Path) -> None:
+    """Streams a checkpoint and its frozen weights into `folder`, which then needs nothing else. For one rank."""
+    weights = whole_weights(checkpoint)
+    description = checkpoint.description.replace(shapes={name: tensor.shape for name, tensor in weights.items()})
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        shutil.copytree(checkpoint.folder / PROCESSOR, scratch / PROCESSOR)
+        write_json(scratch / DESCRIPTION, description.model_dump(mode="json"))
+        write_json(scratch / STATE, checkpoint.state)
+        write_shards(scratch, weights)
+        publish(scratch, folder, checkpoint.step, seal(scratch, scratch.glob("*.safetensors")))
+    except OSError as error:
+        raise RunError(
+            f"{folder} could not be written: {error}. {checkpoint.folder} has the trained weights. "
+            "Make room, then run the same command again."
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
