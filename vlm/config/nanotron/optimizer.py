@@ -26,7 +26,7 @@ LLAMA_BLOCK_NAMES = {
     "mlp.down_proj.weight": r"mlp\.down_proj\.weight",
     "mlp.down_proj.bias": r"mlp\.down_proj\.bias",
 }
-MAMBA_BLOCK_NAMES = {
+MAMBA_BLOCK_NAMES = {  # A_log, D and the bias of dt_proj never decay
     "norm.weight": r"mixer_norm\.weight",
     "norm.bias": r"mixer_norm\.bias",
     "mixer.in_proj.weight": r"mixer\.in_proj_[xz]\.weight",
@@ -35,7 +35,6 @@ MAMBA_BLOCK_NAMES = {
     "mixer.conv1d.bias": r"mixer\.conv\.bias",
     "mixer.x_proj.weight": r"mixer\.x_proj\.weight",
     "mixer.dt_proj.weight": r"mixer\.dt_proj\.weight",
-    "mixer.dt_proj.bias": r"mixer\.ssm\.dt_bias",
     "mixer.out_proj.weight": r"mixer\.o_proj\.weight",
     "mixer.out_proj.bias": r"mixer\.o_proj\.bias",
 }
@@ -94,4 +93,4 @@ def _no_decay(excluded: list[re.Pattern[str]], decoder: dict[str, Any]) -> list[
         if blocks:
             index = r"\d+" if len(blocks) == decoder["layers"] else f"({'|'.join(blocks)})"
             ours.append(rf"^language\.blocks\.{index}\.{name}$")
-    return [*ours, r".*\.(A_log|D)$"] if is_mamba else ours
+    return ours

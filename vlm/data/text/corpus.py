@@ -54,8 +54,12 @@ class Corpus:
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """The offsets strictly between the two at which a document begins."""
         with _mapped(self._folder / "ends.bin") as memory:
-            first, last = np.frombuffer(memory, "<i8").searchsorted([start + 1, stop])
-            return np.unique(np.frombuffer(memory, "<i8")[first:last])
+            return np.unique(np.frombuffer(memory, "<i8")[slice(*self.documents_before(start + 1, stop))])
+
+    def documents_before(self, *offsets: int) -> list[int]:
+        """How many documents end before each offset."""
+        with _mapped(self._folder / "ends.bin") as memory:
+            return np.frombuffer(memory, "<i8").searchsorted(offsets).tolist()
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,21 @@ class TextDataset:
         first = (step - stage.start) * size
         return [stream[number] for stream, numbers in stage.draws(first, first + size) for number in numbers]
 
+    def counts(self) -> dict[str, int]:
+        """The rows of all text that was read, and the tokens and targets of one pass over what trains."""
+        streams = [stream for stage in self._stages for stream in stage.streams if isinstance(stream, Shuffled)]
+        tokens = targets = 0
+        for corpus, windows in {stream.windows.corpus: stream.windows for stream in streams}.items():
+            inputs = len(windows) * windows.length
+            tokens += inputs
+            targets += inputs - (corpus.documents_before(inputs + 1)[0] if windows.reset_at_documents else 0)
+        return {
+            "rows": sum(corpus.summary.rows for corpus in self.corpora),
+            "usable": sum(corpus.summary.documents for corpus in self.corpora),
+            "tokens": tokens,
+            "targets": targets,
+        }
+
     def _open_later_stages(self, stages: list[Stage], last_step: int) -> None:
         data, used = self._recipe.data, Counter[Stream]()
         for stage in stages:
