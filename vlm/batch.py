@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from vlm.errors import Problem
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -70,6 +72,10 @@ class Dataset(Protocol):
 
     @property
     def validation(self) -> Sequence[Example]: ...
+
+    @property
+    def problems(self) -> Sequence[Problem]:
+        """The rows that are left out."""
 
     def step(self, step: int) -> list[Example]:
         """The examples of a step. Steps count from 1 and never run out."""

@@ -72,3 +72,13 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     else:
         with bar:
             yield advance
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -10,6 +10,7 @@ from vlm.batch import Batch, Images
 from vlm.config.architecture import ModelConfig
 from vlm.config.recipe import Lora
 from vlm.errors import InputError, did_you_mean
+from vlm.language.block import Block
 from vlm.language.context import Cache
 from vlm.language.decoder import Decoder
 from vlm.parallel.layers import Linear
@@ -18,7 +19,7 @@ from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import ALONE, TensorParallel
 from vlm.vision.feature_cache import FeatureCache
 from vlm.vision.projector import Projector
-from vlm.vision.tower import Tower
+from vlm.vision.tower import Tower, TowerBlock
 
 
 class Model(nn.Module):
@@ -61,6 +62,10 @@ class Model(nn.Module):
             # Every rank must visit every sharded weight, and every layout must give the optimizer the same gradients.
             return x + 0 * self.projector(self._blank_features(self.vision, x)).mean()
         return x
+
+    def blocks(self) -> list[TowerBlock | Block]:
+        """The units that are compiled, recomputed and sharded one by one."""
+        return [module for module in self.modules() if isinstance(module, TowerBlock | Block)]
 
     def freeze(self, parts: Collection[str]) -> None:
         """Stops these parts' own weights from training, and those of every part with adapters."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from vlm.config.architecture import DecoderConfig
 from vlm.kernels.attention import attention
 from vlm.language.context import Cache, Context
+from vlm.language.parametrisation import query_scale
 from vlm.language.rope import rotate
 from vlm.parallel.initializers import normal
 from vlm.parallel.layers import Linear, Norm
@@ -18,6 +19,7 @@ class Attention(nn.Module):
     def __init__(self, config: DecoderConfig, index: int, tp: TensorParallel) -> None:
         super().__init__()
         self.head_width = head = config.head_width
+        self.scale = query_scale(config, head)
         group = config.heads // config.key_heads * head
 
         def projection(unit: int) -> Linear:
@@ -42,7 +44,7 @@ class Attention(nn.Module):
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
 
-        scale, cache = self.head_width**-0.5, context.cache
+        scale, cache = self.scale, context.cache
         if cache is not None and cache.is_decoding:
             return self._attend_to_cache(q, k, v, cache, scale).flatten(1)
         if cache is not None:
@@ -51,7 +53,7 @@ class Attention(nn.Module):
         return attention(q, k, v, context.boundaries, scale).flatten(1)
 
     def _attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, scale: float) -> Tensor:
-        """One new token for each sequence. q: (B, heads, head width); the cache: (B, key heads, columns, head width)."""
+        """One new token a sequence. q: (B, heads, head width); the cache: (B, key heads, columns, head width)."""
         keys, values = (state[:, :, : cache.length] for state in cache.states[self])
         keys[:, :, -1], values[:, :, -1] = k, v
         # The query heads of a group stand where several queries would, so that no key is copied.

@@ -10,14 +10,14 @@ from vlm.config.architecture import RopeScaling
 
 
 def rotation(positions: Tensor, head_width: int, theta: float, scaling: RopeScaling | None) -> Tensor:
-    """(T,) -> (2, T, 1, head_width / 2): cosines and sines, in fp32."""
+    """(T,) -> (T, 2, 1, head_width / 2): cosines and sines, in fp32."""
     angles = positions[:, None, None].float() * _frequencies(head_width, theta, scaling, positions.device)
-    return torch.stack([angles.cos(), angles.sin()])
+    return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """x: (T, heads, head_width)."""
-    cos, sin = rotation[0], rotation[1]
+    cos, sin = rotation.unbind(1)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 

@@ -9,7 +9,7 @@ from vlm.parallel.initializers import Init
 from vlm.parallel.parameters import Layer, Spec, local
 from vlm.parallel.tensor import TensorParallel
 
-ROW_ALIGNMENT = 8  # a GPU multiplies matrices of other sizes at a fraction of its speed
+ROW_ALIGNMENT = 64  # a GPU multiplies matrices of other sizes at a fraction of its speed
 
 
 class Table(Layer):
@@ -22,6 +22,8 @@ class Table(Layer):
         self.declare("weight", Spec((size, width), init, split=0, unit=ROW_ALIGNMENT, decays=True))
         rows = self.weight.shape[0]
         self.size = size
+        self.multiplier = 1.0  # of a head's logits
+        self.gradient_gain = 1.0  # of the loss's gradient, and not of the loss
         self.first_id = tp.rank * rows
         self.real_rows = max(0, min(rows, size - self.first_id))
 
@@ -35,8 +37,8 @@ class Table(Layer):
 
     def loss(self, hidden: Tensor, targets: Tensor, label_smoothing: float) -> Tensor:
         """The cross-entropy summed over (R,) targets, without ever holding all logits."""
-        return linear_cross_entropy(
-            hidden,
+        loss = linear_cross_entropy(
+            self._scaled(hidden),
             local(self.weight),
             targets,
             first_id=self.first_id,
@@ -45,7 +47,11 @@ class Table(Layer):
             group=self.tp.group,
             label_smoothing=label_smoothing,
         )
+        return loss if self.gradient_gain == 1 else loss.detach() + self.gradient_gain * (loss - loss.detach())
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(R, width) -> (R, this rank's part of the vocabulary), in fp32."""
-        return linear(hidden, local(self.weight))[:, : self.real_rows].float()
+        return linear(self._scaled(hidden), local(self.weight))[:, : self.real_rows].float()
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden if self.multiplier == 1 else hidden * self.multiplier

@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm.kernels.float8 import float8_linear
 from vlm.kernels.linear import linear
 from vlm.parallel.initializers import Init, ones, uniform, zeros
-from vlm.parallel.parameters import Layer, Spec, local
+from vlm.parallel.parameters import Layer, Rate, Spec, local
 from vlm.parallel.tensor import ALONE, TensorParallel
 
 
@@ -17,6 +17,7 @@ class Linear(Layer):
     """Column-parallel when its outputs are split, row-parallel when its inputs are, and otherwise whole.
 
     A column-parallel layer reads what `tp.enter` returned, and a row-parallel one writes to the residual stream.
+    A whole layer in a group reads the same as the first, and gives every rank's heads the same result.
     """
 
     weight: Tensor
@@ -38,6 +39,7 @@ class Linear(Layer):
     ) -> None:
         super().__init__(tp)
         self.split = split
+        self.multiplier = 1.0  # of the product, adapters included, but not of the bias
         self.float8 = False
         self.lora_scale: float | None = None
         dimension = {"outputs": 0, "inputs": 1, None: None}[split]
@@ -52,8 +54,12 @@ class Linear(Layer):
         weight = self.specs["weight"]
         outputs, inputs = weight.shape
         a_split, b_split = (weight.split if self.split == side else None for side in ("inputs", "outputs"))
-        self.declare("lora_a", replace(weight, shape=(rank, inputs), init=uniform(inputs**-0.5), split=a_split))
-        self.declare("lora_b", replace(weight, shape=(outputs, rank), init=zeros, split=b_split))
+        # Where the weight has a rate of its own, these let an adapter move the output as fast as the weight would.
+        a, b = (
+            replace(weight, rate=weight.rate and Rate(weight.rate.share * by)) for by in (inputs**-0.5, inputs / rank)
+        )
+        self.declare("lora_a", replace(a, shape=(rank, inputs), init=uniform(inputs**-0.5), split=a_split))
+        self.declare("lora_b", replace(b, shape=(outputs, rank), init=zeros, split=b_split))
         self.lora_scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,40 +71,62 @@ class Linear(Layer):
 
     def product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """This rank's share of the result, before any communication."""
+        if self.multiplier == 1:
+            return self._unscaled(x, bias)
+        y = self._unscaled(x, None) * self.multiplier
+        return y if bias is None else y + bias
+
+    def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = local(self.weight) if self.split else self.tp.fan_out(local(self.weight))
         if self.float8:
-            y = float8_linear(x, local(self.weight))
+            y = float8_linear(x, weight)
             y = y if bias is None else y + bias
         else:
-            y = linear(x, local(self.weight), bias)
+            y = linear(x, weight, bias)
         if self.lora_scale is None:
             return y
         a, b = local(self.lora_a), local(self.lora_b)
-        if self.split == "outputs":
+        if self.split != "inputs":
             a = self.tp.fan_out(a)
-        elif self.split == "inputs":
+        if self.split != "outputs":
             b = self.tp.fan_out(b)
         return y + linear(linear(x, a) * self.lora_scale, b)
 
 
 class Norm(Layer):
-    """RMSNorm or LayerNorm over the last dimension, of the residual stream or (`per_head`) of this rank's heads."""
+    """RMSNorm or LayerNorm over the last dimension, of the residual stream or (`per_head`) of this rank's heads.
+
+    A `centred` norm stores its gain less 1.
+    """
 
     weight: Tensor
     bias: Tensor
 
     def __init__(
-        self, kind: Literal["rms", "layer"], width: int, eps: float, tp: TensorParallel = ALONE, per_head: bool = False
+        self,
+        kind: Literal["rms", "layer"],
+        width: int,
+        eps: float,
+        tp: TensorParallel = ALONE,
+        *,
+        per_head: bool = False,
+        centred: bool = False,
+        multiplier: float = 1.0,
     ) -> None:
         super().__init__(tp)
         self.kind, self.eps, self.per_head = kind, eps, per_head
-        self.declare("weight", Spec((width,), ones))
+        self.centred, self.multiplier = centred, multiplier
+        self.declare("weight", Spec((width,), zeros if centred else ones))
         if kind == "layer":
             self.declare("bias", Spec((width,), zeros))
 
     def forward(self, x: Tensor) -> Tensor:
         replicated = self.tp.fan_out if self.per_head else self.tp.on_stream
         weight = replicated(local(self.weight))
-        x = x.to(weight.dtype)
+        # In bf16, 1 + γ would round a small γ away.
+        gain = (weight.float() + self.centred) * self.multiplier if self.centred or self.multiplier != 1 else weight
+        x = x.to(gain.dtype)
         if self.kind == "rms":
-            return F.rms_norm(x, weight.shape, weight, self.eps)
-        return F.layer_norm(x, weight.shape, weight, replicated(local(self.bias)), self.eps)
+            return F.rms_norm(x, gain.shape, gain, self.eps).to(weight.dtype)
+        bias = replicated(local(self.bias)).to(gain.dtype)
+        return F.layer_norm(x, gain.shape, gain, bias, self.eps).to(weight.dtype)

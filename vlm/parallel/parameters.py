@@ -19,6 +19,14 @@ FSDP_DIMENSION = "shard"
 
 
 @dataclass(frozen=True)
+class Rate:
+    """A unit-scaled parameter's peak rate: a `share` of the recipe's, or a `fixed` one."""
+
+    share: float = 0.0
+    fixed: float = 0.0
+
+
+@dataclass(frozen=True)
 class Spec:
     shape: tuple[int, ...]
     init: Init
@@ -26,6 +34,7 @@ class Spec:
     unit: int = 1  # entries of that dimension that stay together, such as a head
     decays: bool = False
     full_precision: bool = False  # stays fp32 when the rest is bf16
+    rate: Rate | None = None  # if it is not the recipe's
 
     def local_shape(self, tp: TensorParallel) -> tuple[int, ...]:
         shape = list(self.shape)

@@ -1,0 +1,3 @@
+from vlm.cli import main
+
+main()

@@ -1,0 +1,27 @@
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from vlm.cli.options import AsJson, Overrides, RecipeName
+
+
+def verify(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to compare.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Check that a layout gives the loss and every gradient of one process. Exits with 1 if not.
+
+    Example: vlm verify recipe.yaml parallel.dp=2 parallel.tp=2
+    """
+    import os
+
+    from vlm.train.verify import verify_layout
+
+    verdict = verify_layout(recipe, overrides or (), steps=steps)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(asdict(verdict)) if as_json else verdict)
+    raise typer.Exit(0 if verdict.passed else 1)

@@ -1,0 +1,123 @@
+"""Reads a recipe: ours or nanotron's, a file or a name in `launch/`, with `key=value` overrides."""
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vlm.config.nanotron import is_nanotron, translate
+from vlm.config.paths import anchor_paths, is_path_key
+from vlm.config.presets import preset_files
+from vlm.config.recipe import Recipe
+from vlm.errors import InputError, did_you_mean
+
+RecipeLike = Recipe | str | Path
+
+LARGEST_RECIPE = 1 << 20  # bytes
+
+# Overriding the first key is meant to replace the second, which would otherwise win or clash.
+_REPLACES = {
+    "train.epochs": "steps",
+    "train.warmup_fraction": "warmup_steps",
+    "data.valid": "valid_fraction",
+    "data.valid_fraction": "valid",
+}
+
+
+def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
+    """A checked recipe with absolute paths.
+
+    Paths in a file start from that file. Those in overrides, in a shipped recipe and in a `Recipe` object start from
+    the working folder.
+    """
+    if isinstance(recipe, Recipe):
+        where, values = "The recipe", anchor_paths(recipe.model_dump(exclude_unset=True), Path.cwd())
+    else:
+        path = _find(str(recipe))
+        where, values = str(recipe), _read(path)
+        values = translate(values) if is_nanotron(values) else values
+        is_shipped = path.resolve() in preset_files("launch").values()
+        values = anchor_paths(values, Path.cwd() if is_shipped else path.absolute().parent)
+        values.setdefault("output", f"runs/{path.stem}")
+    for override in overrides:
+        _apply(override, values)
+    values = {key: value for key, value in values.items() if value is not None}
+    values["output"] = anchor_paths(values.get("output", Recipe.model_fields["output"].default), Path.cwd(), "output")
+    return Recipe.parse(values, where)
+
+
+def _find(name: str) -> Path:
+    shipped = preset_files("launch")
+    short_name = name.removeprefix("launch/").removesuffix(".yaml")
+    if Path(name).is_file():
+        return Path(name)
+    if short_name in shipped:
+        return shipped[short_name]
+    raise InputError(f"{name}: there is no such recipe file, nor a shipped recipe. {did_you_mean(short_name, shipped)}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > LARGEST_RECIPE:
+        raise InputError(f"{path} is over 1 MiB, so it is no recipe. Name data files in a recipe's data.train.")
+    try:
+        text = _decode(path.read_bytes())
+        values = yaml.safe_load(text)
+        if isinstance(values, dict) and not is_nanotron(values):
+            _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), path)
+    except (yaml.YAMLError, UnicodeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", error)
+        raise InputError(f"{where}: not YAML ({problem}). Indent with spaces, and write paths with /.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a recipe. It needs at least the sections `model:` and `data:`.")
+    return values
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    if b"\0" in content[:2]:
+        return content.decode("utf-16-le" if content[0] else "utf-16-be")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
+
+
+def _refuse_repeated_keys(node: yaml.Node, path: Path, depth: int = 3) -> None:
+    """YAML readers keep the last of two, and the first would be lost without a word."""
+    seen = set()
+    for key, value in node.value if isinstance(node, yaml.MappingNode) and depth else ():
+        if key.value in seen:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is there twice. Keep one.")
+        seen.add(key.value)
+        _refuse_repeated_keys(value, path, depth - 1)
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-4.")
+    *sections, name = key.split(".")
+    section = values
+    for depth, part in enumerate(sections):
+        inner = section.get(part)
+        if isinstance(inner, str) and sections[: depth + 1] in (["model", "language"], ["model", "vision"]):
+            inner = {"base": inner}
+        if not isinstance(inner, dict | None):
+            raise InputError(f"{override}: {part} has no keys inside it. Give its whole value.")
+        section[part] = section = inner or {}
+    section.pop(_REPLACES.get(key, ""), None)
+    section[name] = anchor_paths(_parse_value(key, text), Path.cwd(), key)
+
+
+def _parse_value(key: str, text: str) -> Any:
+    if is_path_key(key) and text not in ("", "null") and text[0] not in "[{":
+        return text  # a folder may be called 007 or 2026-01-31
+    try:
+        return text if text.isspace() else yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text

@@ -1,0 +1,41 @@
+"""Makes a recipe's paths absolute, and leaves hub ids and presets' names alone."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from vlm.config.recipe import RANDOM_TOKENS
+
+_MODELS = re.compile(r"model\.(pretrained|tokenizer|(language|vision)(\.base)?)")
+_DATA = re.compile(r"data\.(train|valid|stages\.\d+\.train)(\.\d+(\.path)?)?|eval\.(questions|answers)")
+_PLACES = re.compile(r"output|parallel\.deepspeed|(data|eval)\.(.+\.)?images")
+_HUB_ID = re.compile(r"[\w-]+/[\w.-]+")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt|gz|parquet|arrow|xlsx?|model)", re.IGNORECASE)
+
+
+def is_path_key(key: str) -> bool:
+    return any(pattern.fullmatch(key) for pattern in (_MODELS, _DATA, _PLACES))
+
+
+def anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
+    """A copy of `value`, which stands at the dotted `key` of a recipe, with its paths starting from `folder`."""
+    if isinstance(value, dict):
+        return {name: anchor_paths(each, folder, f"{key}.{name}".lstrip(".")) for name, each in value.items()}
+    if isinstance(value, list):
+        return [anchor_paths(each, folder, f"{key}.{index}") for index, each in enumerate(value)]
+    if not isinstance(value, str | Path) or not is_path_key(key) or "://" in str(value):
+        return value
+    text = str(value).replace("\\", "/")
+    path = Path(os.path.normpath(folder / Path(text).expanduser()))
+    return text if _is_a_name(key, text, path, folder) else str(path)
+
+
+def _is_a_name(key: str, text: str, path: Path, folder: Path) -> bool:
+    if _DATA.fullmatch(key) and text == RANDOM_TOKENS:
+        return True
+    if _PLACES.fullmatch(key) or path.exists() or _FILE_NAME.fullmatch(text):
+        return False
+    if _HUB_ID.fullmatch(text):
+        return not (folder / text).parent.is_dir()  # `runs/typo` is a missing folder, not something to download
+    return bool(_MODELS.fullmatch(key)) and "/" not in text

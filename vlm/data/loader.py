@@ -1,0 +1,96 @@
+"""Prepares this rank's micro-batches in the background, a few steps ahead.
+
+Threads are enough: tokenizing, decoding and resizing all run outside Python's lock.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vlm.batch import IGNORE_INDEX, Batch, Dataset, Example, ImageSource
+from vlm.data.packing import group_examples, pack, spread
+from vlm.errors import InputError, RowError
+
+STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a step is cut into micro-batches. None of it changes the step's result."""
+
+    token_budget: int
+    share_prefix: bool = False
+    ranks: int = 1
+    rank: int = 0
+    fewest_batches: int = 1
+    multiple: int = 1  # of tokens and of supervised rows
+    pad_to_budget: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """This rank's micro-batches, and counts over all ranks. A shared prefix counts once for each sample."""
+
+    batches: list[Batch]
+    tokens: int
+    targets: int
+
+
+class Loader:
+    def __init__(
+        self, dataset: Dataset, pixels: Callable[[ImageSource], Tensor], packing: Packing, workers: int, last_step: int
+    ) -> None:
+        self._dataset, self._pixels, self._last_step = dataset, pixels, last_step
+        self.packing = packing
+        self._steps_ahead = STEPS_AHEAD if workers else 0
+        self._planner = ThreadPoolExecutor(1, "planner")
+        self._decoders = ThreadPoolExecutor(max(workers, 1), "decoder")
+        self._pending: dict[int, Future[Step]] = {}
+
+    def step(self, number: int) -> Step:
+        """Raises InputError, naming the row, if one of this rank's images cannot be read."""
+        self.prefetch(number)
+        return self._pending.pop(number).result()
+
+    def prefetch(self, number: int) -> Future[Step]:
+        for ahead in range(number, max(number, min(number + self._steps_ahead, self._last_step)) + 1):
+            if ahead not in self._pending:
+                self._pending[ahead] = self._planner.submit(lambda n: self.pack(self._dataset.step(n)), ahead)
+        return self._pending[number]
+
+    def validation(self, batch_size: int, limit: int | None) -> Iterator[Step]:
+        """All validation samples, or `limit` of them at even intervals."""
+        samples = self._dataset.validation
+        count = min(len(samples), limit or len(samples))
+        for start in range(0, count, batch_size):
+            chosen = range(start, min(start + batch_size, count))
+            yield self.pack([samples[index * len(samples) // count] for index in chosen])
+
+    def pack(self, examples: Sequence[Example]) -> Step:
+        """Every rank plans the whole step alike, and decodes only its own images."""
+        packing = self.packing
+        groups = group_examples(examples, packing.share_prefix)
+        own = spread(groups, packing.token_budget, packing.ranks, packing.fewest_batches)[packing.rank]
+        decoded: dict[str, Future[Tensor]] = {}
+        for example in (example for batch in own for group in batch for example in group.examples):
+            for slot in example.images:
+                if slot.source.key not in decoded:
+                    decoded[slot.source.key] = self._decoders.submit(self._decode, slot.source, example.origin)
+        length = packing.token_budget if packing.pad_to_budget else 1
+        return Step(
+            batches=[pack(batch, lambda image: decoded[image.key].result(), packing.multiple, length) for batch in own],
+            tokens=sum(len(example) for example in examples),
+            targets=sum(int((example.targets != IGNORE_INDEX).sum()) for example in examples),
+        )
+
+    def close(self) -> None:
+        self._planner.shutdown(cancel_futures=True)
+        self._decoders.shutdown(cancel_futures=True)
+
+    def _decode(self, source: ImageSource, origin: str) -> Tensor:
+        try:
+            return self._pixels(source)
+        except RowError as error:
+            raise InputError(f"{origin}: {error}") from None

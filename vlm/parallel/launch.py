@@ -1,0 +1,145 @@
+"""Starts ranks on this machine. They end together, and none outlives the process that started them."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+from vlm.console import log, show_messages
+from vlm.errors import InputError, RunError
+from vlm.parallel.signals import handling_stop_signals
+
+T = TypeVar("T")
+
+SECONDS_TO_HEAR_ALL = 1.0  # one rank's death makes its neighbours fail too; wait for them, and report the first
+
+
+@dataclass(frozen=True)
+class _Failure:
+    time: float
+    error: InputError | RunError
+
+
+def launch(function: Callable[..., T], ranks: int, *args: Any) -> list[T]:
+    """Calls `function(*args)` in new processes, with RANK, LOCAL_RANK and WORLD_SIZE set, and returns their results.
+
+    Stop signals are passed on. The first failure ends all ranks and is raised here, once.
+    """
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < ranks:
+        raise InputError(
+            f"The layout needs {ranks} ranks, and this machine has {gpus} GPU(s). Lower parallel.dp, tp or pp, "
+            "use a launcher for several machines, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    # Forking from a server that has done the imports saves each rank seconds, but CUDA does not survive a fork.
+    context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" and not gpus else "spawn")
+    context.set_forkserver_preload([function.__module__])
+    pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
+    processes = [
+        context.Process(target=_rank_main, args=(function, args, _environment(rank, ranks), log.level, sender))
+        for rank, (_, sender) in enumerate(pipes)
+    ]
+    try:
+        with _main_module_hidden():
+            for process, (_, sender) in zip(processes, pipes, strict=True):
+                process.start()
+                sender.close()
+        with handling_stop_signals(lambda number: _pass_on(number, processes)):
+            return _collect(processes, [receiver for receiver, _ in pipes])
+    finally:
+        for process in processes:
+            if process.pid is not None:
+                process.kill()
+                process.join()
+
+
+def _environment(rank: int, ranks: int) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    return defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Otherwise each rank would run the user's script again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _pass_on(number: int, processes: Sequence[BaseProcess]) -> None:
+    for process in processes:
+        if process.pid is not None and process.is_alive():
+            with suppress(ProcessLookupError):
+                # Ctrl-C reaches the ranks by itself, and a second one would abort them.
+                os.kill(process.pid, signal.SIGTERM if number == signal.SIGINT else number)
+
+
+def _collect(processes: Sequence[BaseProcess], receivers: list[Connection]) -> list[Any]:
+    outcomes: dict[int, Any] = {}
+    failures: list[_Failure] = []
+    waiting = {receiver: rank for rank, receiver in enumerate(receivers)}
+    while waiting and (ready := wait(waiting, SECONDS_TO_HEAR_ALL if failures else None)):
+        for receiver in [each for each in waiting if each in ready]:
+            rank = waiting.pop(receiver)
+            try:
+                outcomes[rank] = receiver.recv()
+            except EOFError:
+                processes[rank].join(SECONDS_TO_HEAR_ALL)
+                outcomes[rank] = _Failure(0.0, RunError(_describe_death(rank, processes[rank].exitcode)))
+            if isinstance(outcomes[rank], _Failure):
+                failures.append(outcomes[rank])
+    if failures:
+        raise min(failures, key=lambda failure: failure.time).error
+    return [outcomes[rank] for rank in range(len(processes))]
+
+
+def _describe_death(rank: int, code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"Rank {rank} died with exit code {code}."
+    hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+    return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+
+
+def _rank_main(
+    function: Callable[..., Any], args: tuple[Any, ...], environment: dict[str, str], level: int, sender: Connection
+) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    rank = environment["RANK"]
+    show_messages()
+    log.setLevel((level or logging.WARNING) if rank == "0" else logging.ERROR)
+    try:
+        outcome = function(*args)
+    except (InputError, RunError) as error:
+        outcome = _Failure(time.time(), error)
+    except BaseException:
+        outcome = _Failure(time.time(), RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
+    sender.send(outcome)
+    os._exit(0)  # an orderly exit would wait for collectives that a failed neighbour never joins
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

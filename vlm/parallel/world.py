@@ -1,0 +1,134 @@
+"""This rank's place among the others, and the few things that all of them do together."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from vlm.config.recipe import ParallelSection
+from vlm.errors import InputError, RunError
+from vlm.parallel.parameters import FSDP_DIMENSION
+from vlm.parallel.tensor import TensorParallel
+
+T = TypeVar("T")
+
+# A dead rank closes its sockets and is noticed at once. This only bounds the wait for a slow one, such as the leader
+# while it writes a large model.
+HOST_PATIENCE = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class World:
+    """The mesh is (pp, replicate, shard, tp). Data-parallel ranks replicate under ZeRO 0 and shard otherwise."""
+
+    mesh: DeviceMesh
+    device: torch.device
+    tp: TensorParallel
+    hosts: dist.ProcessGroup  # all ranks over gloo, for words that must not wait for the GPU
+
+    @classmethod
+    def form(cls, layout: ParallelSection, device: torch.device) -> "World":
+        dp = dist.get_world_size() // (layout.pp * layout.tp)
+        replicate, shard = (1, dp) if layout.zero else (dp, 1)
+        sizes = {"pp": layout.pp, "replicate": replicate, FSDP_DIMENSION: shard, "tp": layout.tp}
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return cls(mesh, device, TensorParallel.over(mesh.get_group("tp"), layout.sequence_parallel), host_group())
+
+    @property
+    def size(self) -> int:
+        return self.mesh.size()
+
+    @property
+    def is_leader(self) -> bool:
+        return self.mesh.get_rank() == 0
+
+    @cached_property
+    def dp(self) -> int:
+        return self.ranks_along("replicate") * self.ranks_along(FSDP_DIMENSION)
+
+    @cached_property
+    def dp_rank(self) -> int:
+        return self.rank_along("replicate") + self.rank_along(FSDP_DIMENSION)  # one of the two is 0
+
+    @cached_property
+    def dp_group(self) -> dist.ProcessGroup:
+        return self.mesh.get_group("replicate" if self.ranks_along("replicate") > 1 else FSDP_DIMENSION)
+
+    def ranks_along(self, dimension: str) -> int:
+        return self.mesh.get_group(dimension).size()
+
+    def rank_along(self, dimension: str) -> int:
+        return self.mesh.get_local_rank(dimension)
+
+    def sum(self, value: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(value)
+        return value
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def first(self, value: T | None) -> T | None:
+        """The lowest rank's value that is not None. Cheap when there is none, so it can run at every step."""
+        has_one = torch.tensor(int(value is not None))
+        if self.size > 1:
+            dist.all_reduce(has_one, group=self.hosts)
+        return next(each for each in self.gather(value) if each is not None) if has_one else None
+
+    def on_leader(self, action: Callable[[], T]) -> T:
+        """Runs on the first rank alone. All ranks get its result, or raise its refusal."""
+        outcome: Any = None
+        if self.is_leader:
+            try:
+                outcome = action()
+            except (InputError, RunError) as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, InputError | RunError):
+            raise outcome
+        return outcome
+
+
+def host_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=HOST_PATIENCE)
+
+
+def own_device() -> torch.device:
+    """This rank's GPU if there is any, else the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Slurm may show each task only its own GPU.
+    index = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.device_count() > 1 else 0
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def joined(layout: ParallelSection, store: dist.Store | None = None) -> Iterator[World]:
+    """Joins the ranks that the environment describes. Without RANK there, this process is a world of one."""
+    device = own_device()
+    if dist.is_initialized():
+        yield World.form(layout, device)
+        return
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore() if size == 1 else store, rank=rank, world_size=size)
+    try:
+        yield World.form(layout, device)
+    except BaseException:
+        if size == 1:  # with more, the others may be stuck in a collective that a teardown would wait for
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()

@@ -1,0 +1,26 @@
+"""Compiles blocks one by one, once for all lengths."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from vlm.model import Model
+
+
+def compile_blocks(model: Model, backend: str = "inductor") -> None:
+    """Equal blocks share their code. FSDP's hooks stay outside, since they hang on the module and not on `forward`."""
+    for block in model.blocks():
+        block.forward = _for_any_length(torch.compile(block.forward, backend=backend, dynamic=False))  # type: ignore[method-assign]
+
+
+def _for_any_length(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(*args: Any) -> Tensor:
+        for tensor in tree_leaves(args):
+            if isinstance(tensor, Tensor) and tensor.dim():
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return forward(*args)
+
+    return call

@@ -1,0 +1,120 @@
+"""What the loop asks of an engine, and PyTorch's own: FSDP2 and its pipeline schedules."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from vlm.config.recipe import Recipe
+from vlm.data.loader import Step
+from vlm.model import Model
+from vlm.parallel.parameters import FSDP_DIMENSION, Declared, Piece, declared
+from vlm.parallel.world import World
+from vlm.train.objective import Objective
+from vlm.train.optimizer import AdamW, clip_scale, local_gradient
+from vlm.train.pipeline import TIED_WEIGHT, Pipeline
+from vlm.train.sharding import shard
+
+
+class Engine(Protocol):
+    """Results are the whole step's, equal on all ranks, and stay on the device so that nothing waits for them."""
+
+    def backward(self, step: Step) -> Tensor:
+        """Computes the step's gradients and returns its loss."""
+
+    def gradients(self) -> dict[str, Piece]:
+        """Between `backward` and `update`, before clipping."""
+
+    def update(self, number: int, rate_factor: float) -> Tensor:
+        """Clips and applies the gradients, and returns the norm that they had."""
+
+    def evaluate(self, step: Step) -> Tensor:
+        """The step's loss."""
+
+    def state(self) -> dict[str, Piece]:
+        """All that a resume needs: what trains, its moments, and buffers."""
+
+    def restore(self, load: Callable[[dict[str, Piece]], None], step: int) -> None:
+        """Takes over the state that `load` writes into pieces, as it was after `step`."""
+
+
+class TorchEngine:
+    def __init__(self, model: Model, fill: Callable[[Model], None], recipe: Recipe, world: World) -> None:
+        self._recipe, self._world, self._model = recipe, world, model
+        self._objective = Objective(model, world.device, recipe.train.label_smoothing)
+        shard(self._objective, recipe, world)
+        fill(model)
+        self._trained = {name: each for name, each in declared(model).items() if each.tensor.requires_grad}
+        self._counted = [each for name, each in self._trained.items() if self._is_first_copy(name, each)]
+        self._outside_fsdp = [each for each in self._trained.values() if not each.is_fsdp_sharded]
+        self._optimizer = AdamW(self._trained, recipe.train)
+        self._pipeline = Pipeline(self._objective, recipe, world) if recipe.parallel.pp > 1 else None
+
+    def backward(self, step: Step) -> Tensor:
+        loss = self._run(step)
+        for each in self._outside_fsdp if self._world.dp > 1 else ():
+            dist.all_reduce(local_gradient(each.tensor), group=self._world.dp_group)
+        if self._pipeline is not None:
+            self._pipeline.sum_tied_gradients()
+        return loss
+
+    def gradients(self) -> dict[str, Piece]:
+        return {name: each.piece(each.tensor.grad) for name, each in self._trained.items()}
+
+    def update(self, number: int, rate_factor: float) -> Tensor:
+        own_share = _sum_of_squares([local_gradient(each.tensor) for each in self._counted], self._world)
+        norm = self._world.sum(own_share).sqrt()
+        self._optimizer.step(number, rate_factor, clip_scale(norm, self._recipe.train.clip))
+        return norm
+
+    @torch.no_grad()
+    def evaluate(self, step: Step) -> Tensor:
+        return self._run(step)
+
+    def state(self) -> dict[str, Piece]:
+        buffers = {name: each for name, each in declared(self._model).items() if each.is_buffer}
+        return {name: each.piece() for name, each in (self._trained | buffers).items()} | self._optimizer.pieces()
+
+    def restore(self, load: Callable[[dict[str, Piece]], None], step: int) -> None:
+        load(self.state())
+
+    def _run(self, step: Step) -> Tensor:
+        self._objective.step = step
+        loss = self._run_in_turn(len(step.batches)) if self._pipeline is None else self._pipeline.run()
+        for module in self._objective.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # without a backward pass, weights would stay gathered and go stale
+        return self._world.sum(loss * (self._world.tp.rank == 0))
+
+    def _run_in_turn(self, count: int) -> Tensor:
+        objective, zero = self._objective, self._recipe.parallel.zero
+        total = torch.zeros((), device=self._world.device)
+        for index in range(count):
+            if isinstance(objective, FSDPModule):
+                is_last = index == count - 1
+                objective.set_requires_gradient_sync(is_last or zero >= 2)
+                objective.set_reshard_after_backward(is_last or zero == 3)
+            loss = objective(index=index).sum()
+            if torch.is_grad_enabled():
+                loss.backward()
+            total += loss.detach()
+        return total
+
+    def _is_first_copy(self, name: str, each: Declared) -> bool:
+        """Whether this rank counts the tensor towards the gradient's norm, which takes every entry once."""
+        world = self._world
+        copies_along = ["replicate"]
+        copies_along += [] if each.is_fsdp_sharded else [FSDP_DIMENSION]
+        copies_along += ["tp"] if each.spec.split is None else []
+        copies_along += ["pp"] if name == TIED_WEIGHT else []
+        return not any(world.rank_along(dimension) for dimension in copies_along)
+
+
+def _sum_of_squares(tensors: list[Tensor], world: World) -> Tensor:
+    # A CPU adds up a large tensor's squares one by one, which in fp32 is off in the fourth digit.
+    dtype = torch.float64 if world.device.type == "cpu" else torch.float32
+    norms = torch._foreach_norm(tensors, 2, dtype) if tensors else [torch.zeros(())]
+    return torch.stack([norm.to(world.device) for norm in norms]).square().sum().float()

@@ -1,0 +1,108 @@
+"""From a recipe to a job that is known to be sound. No weights load here."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+from vlm.batch import Dataset
+from vlm.checkpoint.blueprint import Blueprint, resolve_model
+from vlm.config.architecture import DecoderConfig
+from vlm.config.recipe import ParallelSection, Recipe
+from vlm.console import log
+from vlm.data.dataset import open_dataset
+from vlm.data.text import is_text
+from vlm.errors import InputError
+from vlm.model import Model
+
+NEW_PROJECTOR_LR = 1e-3
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # resolved: its rates, precision and dp are spelled out
+    blueprint: Blueprint
+    dataset: Dataset
+
+    @property
+    def steps(self) -> int:
+        train = self.recipe.train
+        return train.steps or math.ceil(round(train.epochs * self.dataset.steps_per_epoch, 6))
+
+
+def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
+    """Checks all that can be checked, the quick things first."""
+    layout = _resolve_layout(recipe.parallel, launched_ranks)
+    blueprint = resolve_model(recipe.model, recipe.train.seed)
+    _check_layout(layout, blueprint.config.language)
+    recipe = _resolve_training(recipe.replace(parallel=layout), blueprint)
+    if not any(outline(recipe, blueprint).count_parameters(trainable=True).values()):
+        raise InputError(
+            f"Nothing would train with train.freeze={recipe.train.freeze}. Freeze less, or add train.lora."
+        )
+
+    processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
+    dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)
+    limit = blueprint.config.language.length_limit
+    if limit is not None and dataset.longest > limit:
+        raise InputError(
+            f"Samples have up to {dataset.longest} tokens, and this model takes {limit}. Set data.max_length={limit}."
+        )
+    return Job(recipe, replace(blueprint, processor=processor), dataset)
+
+
+def outline(recipe: Recipe, blueprint: Blueprint) -> Model:
+    """The whole model on the meta device, for counting."""
+    model = Model(blueprint.config, lora=recipe.train.lora)
+    model.freeze(recipe.train.freeze)
+    return model
+
+
+def _resolve_layout(layout: ParallelSection, launched_ranks: int | None) -> ParallelSection:
+    model_ranks = layout.tp * layout.pp
+    dp = layout.dp or max(1, (launched_ranks or 1) // model_ranks)
+    if launched_ranks is not None and dp * model_ranks != launched_ranks:
+        raise InputError(
+            f"The launcher started {launched_ranks} rank(s), but dp={dp} × tp={layout.tp} × pp={layout.pp} needs "
+            f"{dp * model_ranks}. Change the one or the other."
+        )
+    return layout.replace(dp=dp)
+
+
+def _check_layout(layout: ParallelSection, decoder: DecoderConfig) -> None:
+    if layout.pp > decoder.layers:
+        raise InputError(f"parallel.pp={layout.pp} is more than the decoder's {decoder.layers} layers. Lower it.")
+    if set(decoder.mixers) != {"m"} and layout.tp > decoder.heads:
+        raise InputError(f"parallel.tp={layout.tp} is more than the decoder's {decoder.heads} heads. Lower it.")
+    if "a" in decoder.mixers and decoder.key_heads % layout.tp:
+        log.info(f"{decoder.key_heads} key heads do not divide by tp={layout.tp}, so some ranks hold blank ones.")
+
+
+def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
+    train = recipe.train
+    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = train.precision if train.precision != "auto" else "bf16" if has_bf16 else "fp32"
+    if precision == "fp32" and train.optimizer_state == "bf16":
+        raise InputError("train.optimizer_state=bf16 needs train.precision=bf16 or fp8, and this run is in fp32.")
+    if train.min_lr > train.lr:
+        raise InputError(f"train.min_lr ({train.min_lr}) is above train.lr ({train.lr}). Lower it.")
+    for pattern in train.no_decay or ():
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"train.no_decay: {pattern!r} is not a regular expression ({error}).") from None
+
+    # A new projector has to catch up before the decoder learns to do without it, and a pretrained tower is fragile.
+    projector_lr, vision_lr = train.lr, train.lr
+    if blueprint.config.vision is not None:
+        if blueprint.is_new("projector"):
+            projector_lr = max(train.lr, min(10 * train.lr, NEW_PROJECTOR_LR))
+        if not blueprint.is_new("vision") and not (train.lora and "vision" in train.lora.parts):
+            vision_lr = train.lr / 10
+    train = train.replace(
+        precision=precision,
+        projector_lr=projector_lr if train.projector_lr is None else train.projector_lr,
+        vision_lr=vision_lr if train.vision_lr is None else train.vision_lr,
+    )
+    return recipe.replace(train=train)

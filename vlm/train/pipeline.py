@@ -1,0 +1,65 @@
+"""Runs a step's micro-batches through the stages, on PyTorch's schedules."""
+
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+
+from vlm.config.recipe import Recipe
+from vlm.parallel.world import World
+from vlm.train.objective import Objective
+from vlm.train.optimizer import local_gradient
+from vlm.train.sharding import compute_dtype
+
+TIED_WEIGHT = "language.embedding.weight"
+
+
+class Pipeline:
+    def __init__(self, objective: Objective, recipe: Recipe, world: World) -> None:
+        self._objective, self._world = objective, world
+        self._kind = {"1f1b": Schedule1F1B, "afab": ScheduleGPipe}[recipe.parallel.schedule]
+        config = objective.model.config.language
+        self._dtype = torch.float32 if config.residual_in_fp32 else compute_dtype(recipe)
+        # A schedule is built for one number and length of micro-batches, and owns buffers for them all.
+        self._schedule = lru_cache(maxsize=3)(self._build_schedule)
+        self._ends: dist.ProcessGroup | None = None
+        if config.tied:
+            pairs = world.mesh.mesh[[0, -1]].flatten(1).T.tolist()
+            self._ends, _ = dist.new_subgroups_by_enumeration(pairs)
+
+    def run(self) -> Tensor:
+        """The loss of the objective's step on the last stage, and 0 on the others; with backward if grad is on."""
+        batches, device = self._objective.step.batches, self._world.device
+        schedule = self._schedule(len(batches), len(batches[0].ids), torch.is_grad_enabled())
+        unused = torch.zeros(len(batches), device=device)  # the schedule insists on an input and a target
+        inputs = [unused] if self._objective.model.stage.first else []
+        losses = schedule.step(*inputs, target=unused, index=torch.arange(len(batches)))
+        return torch.zeros((), device=device) if losses is None else losses.detach().sum()
+
+    def sum_tied_gradients(self) -> None:
+        """The first and the last stage each hold a tied embedding. Equal gradients keep the two equal."""
+        weight = dict(self._objective.model.named_parameters()).get(TIED_WEIGHT)
+        if self._ends is not None and weight is not None and weight.requires_grad:
+            dist.all_reduce(local_gradient(weight), group=self._ends)
+
+    def _build_schedule(self, count: int, length: int, backward: bool) -> PipelineScheduleSingle:
+        world, model = self._world, self._objective.model
+        tokens = length // world.tp.size if world.tp.sequence else length
+        stream = torch.empty(tokens, model.config.language.width, dtype=self._dtype, device="meta")
+        stream.requires_grad_(backward)
+        stage = PipelineStage(
+            self._objective,
+            world.rank_along("pp"),
+            world.ranks_along("pp"),
+            world.device,
+            # Given the shapes, a stage need not find them by an extra forward pass.
+            input_args=torch.empty(1, device="meta") if model.stage.first else stream,
+            output_args=torch.empty(1, device="meta", requires_grad=backward) if model.stage.last else stream,
+            group=world.mesh.get_group("pp"),
+        )
+        if not backward:
+            return ScheduleGPipe(stage, count)
+        return self._kind(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)

@@ -1,0 +1,73 @@
+"""Turns finished steps into rows of metrics and a progress bar, without making the host wait for the GPU."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vlm.data.loader import Step
+from vlm.errors import RunError
+from vlm.train.metrics import Row
+
+
+class Moment:
+    """A point in the device's work: on a GPU, when all that has been queued so far is done."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record()
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        """Waits until this moment has come."""
+        if self._event is None or earlier._event is None:
+            return self._time - earlier._time
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+@dataclass(frozen=True)
+class _Queued:
+    number: int
+    lr: float
+    tokens: int
+    targets: int
+    results: Tensor
+    start: Moment
+    end: Moment
+
+
+class Reporter:
+    def __init__(self, write: Callable[[Row], None], advance: Callable[..., None]) -> None:
+        self._write, self._advance = write, advance
+        self._queued: _Queued | None = None
+
+    def add(self, number: int, lr: float, step: Step, results: Tensor, start: Moment) -> None:
+        """Queues this step, whose `results` may not be computed yet, and reports the one before."""
+        on_host = results.to("cpu", non_blocking=True)
+        queued = _Queued(number, lr, step.tokens, step.targets, on_host, start, Moment(results.device))
+        self.flush()
+        self._queued = queued
+
+    def flush(self, valid_loss: float | None = None) -> None:
+        """Reports the queued step. Raises RunError, on every rank alike, if it was not finite."""
+        queued, self._queued = self._queued, None
+        if queued is None:
+            return
+        seconds = queued.end.seconds_since(queued.start)
+        loss, grad_norm = queued.results.tolist()
+        if not all(map(math.isfinite, (loss, grad_norm, valid_loss or 0))):
+            raise RunError(
+                f"Step {queued.number} is not finite: loss {loss}, gradient norm {grad_norm}. The run stops, and no "
+                "checkpoint holds that step. Lower train.lr, or try train.precision=fp32."
+            )
+        row = {"step": queued.number, "loss": loss, "grad_norm": grad_norm, "lr": queued.lr}
+        row |= {"tokens": queued.tokens, "targets": queued.targets, "seconds": seconds}
+        if valid_loss is not None:
+            row |= {"valid_loss": valid_loss, "valid_perplexity": math.exp(min(valid_loss, 700))}
+        self._write(row)
+        self._advance(status=f"loss {loss:.3f}  {queued.tokens / seconds:,.0f} tokens/s")

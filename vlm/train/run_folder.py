@@ -1,0 +1,140 @@
+"""A run's folder: who may write to it, and under which recipe."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vlm.checkpoint.saved import first_whole
+from vlm.config.load import load_recipe
+from vlm.config.recipe import Recipe
+from vlm.console import log
+from vlm.errors import InputError
+from vlm.files import write_text
+from vlm.train.job import Job
+from vlm.train.metrics import Row, read_rows
+
+# Keys, and whole sections, that change how a run is computed or watched, but not what it computes.
+HARMLESS = (
+    *("output", "parallel", "eval", "data.workers", "train.allow_changes", "train.trackers"),
+    *("train.share_prefix", "train.token_budget", "train.recompute", "train.compile", "train.feature_cache_gib"),
+    *("train.valid_every", "train.valid_samples", "train.checkpoint_every", "train.keep_checkpoints"),
+)
+# With these changed, the checkpoints would hold the tensors of another model.
+FIXED = ("model", "train.lora", "train.freeze")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores.jsonl"
+
+    def last_row(self) -> Row:
+        return next(reversed(read_rows(self.metrics)), {})
+
+    def is_finished(self, steps: int) -> bool:
+        """Whether the final model is there, and is that of the last step."""
+        last = self.last_row().get("step", 0)
+        final = first_whole([self.model]) if last >= steps and self.model.exists() else None
+        return final is not None and final.step == last
+
+    @contextmanager
+    def claimed(self, job: Job) -> Iterator[None]:
+        """Holds the folder against other jobs, once it is known to be new or this job's own."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)
+        except Timeout:
+            raise InputError(f"Another job is training in {self.path}. Stop it, or set another output.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path} ({error.strerror}). Set another output.") from None
+        try:
+            self._check_owner(job)
+            self._record(job)
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def _data_record(self) -> Path:
+        return self.path / "data.json"
+
+    def _check_owner(self, job: Job) -> None:
+        if not self._data_record.exists():
+            if taken := [
+                each.name for each in (self.recipe, self.metrics, self.checkpoints, self.model) if each.exists()
+            ]:
+                raise InputError(f"{self.path} is not a run, but has its own {taken[0]}. Set another output.")
+            return
+        has_trained = self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size > 0)
+        if not has_trained and not any(self.checkpoints.glob("step-*")):
+            return
+        changes = _changes(load_recipe(self.recipe), job.recipe)
+        if not changes and json.loads(self._data_record.read_text()) != {"fingerprint": job.dataset.fingerprint}:
+            changes = {"data": "the content of the data files changed"}
+        if not changes:
+            return
+        described = f"{self.path} holds a run that was trained differently: {'; '.join(changes.values())}."
+        if any(_is_under(key, FIXED) for key in changes):
+            raise InputError(f"{described} Set another output.")
+        if not job.recipe.train.allow_changes:
+            raise InputError(
+                f"{described} Set another output, or add train.allow_changes=true to carry it on this way."
+            )
+        log.warning(f"{described} Carrying on, as train.allow_changes asks.")
+        shutil.copy(self.recipe, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
+
+    def _record(self, job: Job) -> None:
+        write_text(self._data_record, json.dumps({"fingerprint": job.dataset.fingerprint}))
+        job.recipe.replace(train=job.recipe.train.replace(allow_changes=False)).save(self.recipe)
+        if job.dataset.problems:
+            skipped = self.path / "skipped.jsonl"
+            write_text(skipped, "".join(json.dumps(asdict(problem)) + "\n" for problem in job.dataset.problems))
+            log.info(f"The rows that are left out are listed in {skipped}.")
+
+
+def _changes(old: Recipe, new: Recipe) -> dict[str, str]:
+    """A description of each key that would alter the training."""
+    before, after = (dict(_flatten(recipe.model_dump(mode="json"))) for recipe in (old, new))
+    return {
+        key: f"{key} was {before.get(key)} and is now {after.get(key)}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key) and not _is_under(key, HARMLESS)
+    }
+
+
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield key, value
+        return
+    for name, each in value.items():
+        yield from _flatten(each, f"{key}.{name}".lstrip("."))
+
+
+def _is_under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)

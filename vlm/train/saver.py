@@ -1,0 +1,85 @@
+"""What a run leaves behind: checkpoints, the best model and the final one."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from vlm.checkpoint import load_model
+from vlm.checkpoint.store import Checkpoint, CheckpointWriter, consolidate, latest_checkpoint
+from vlm.config.recipe import Recipe
+from vlm.console import log, quiet
+from vlm.data.processor import Processor
+from vlm.errors import RunError
+from vlm.model import Model
+from vlm.parallel.world import host_group
+from vlm.train.memory import MemoryPlan
+from vlm.train.metrics import append_row, read_rows
+from vlm.train.run_folder import RunFolder
+from vlm.train.trainer import Trainer
+
+Scorer = Callable[[Model, Processor], float]
+
+
+class Saver:
+    def __init__(self, trainer: Trainer, folder: RunFolder, saved_step: int) -> None:
+        self._trainer, self._folder, self._saved_step = trainer, folder, saved_step
+        # Writing goes on beside training, so its collectives need a group of their own.
+        group = host_group() if trainer.world.size > 1 else None
+        self._writer = CheckpointWriter(folder.checkpoints, trainer.job.recipe.train.keep_checkpoints, group)
+
+    def save(self, step: int) -> None:
+        """Starts writing the state after `step`, unless it is on disk already."""
+        if step == self._saved_step:
+            return
+        trainer, job = self._trainer, self._trainer.job
+        pieces = trainer.engine.state()
+        broken = next((name for name, piece in pieces.items() if not torch.isfinite(piece.tensor).all()), None)
+        if broken := trainer.world.first(broken):
+            raise RunError(f"After step {step}, {broken} is not finite. The run stops without saving. Lower train.lr.")
+        state = {"plan": asdict(trainer.plan), "planned_for": _planned_for(job.recipe, trainer.world.device)}
+        self._writer.save(step, pieces, job.blueprint, job.recipe.train.lora, state)
+        self._saved_step = step
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def keep_if_best(self, score: Scorer) -> None:
+        """Scores the checkpoint just saved. The leader loads it whole, so that the layout plays no part."""
+
+        def judge() -> None:
+            checkpoint, scores = self._newest(), self._folder.scores
+            with quiet():
+                value = score(*load_model(str(checkpoint.folder), device=self._trainer.world.device))
+            is_best = all(value > row["score"] for row in read_rows(scores))
+            if is_best:
+                consolidate(checkpoint, self._folder.path / "best")
+            append_row(scores, {"step": checkpoint.step, "score": value})
+            log.info(f"Step {checkpoint.step} scores {value:.2f}{', the best so far' if is_best else ''}.")
+
+        self.wait()
+        self._trainer.world.on_leader(judge)
+
+    def finish(self) -> None:
+        self.wait()
+        self._trainer.world.on_leader(lambda: consolidate(self._newest(), self._folder.model))
+
+    def _newest(self) -> Checkpoint:
+        checkpoint = latest_checkpoint(self._folder.checkpoints)
+        if checkpoint is None or checkpoint.step != self._saved_step:
+            raise RunError(f"The checkpoint of step {self._saved_step} cannot be read back. Check the disk.")
+        return checkpoint
+
+
+def stored_plan(checkpoint: Checkpoint | None, recipe: Recipe, device: torch.device) -> MemoryPlan | None:
+    """On the same layout a run keeps its micro-batches, and so its order of summation."""
+    if checkpoint is None or checkpoint.state["planned_for"] != _planned_for(recipe, device):
+        return None
+    return MemoryPlan(**checkpoint.state["plan"])
+
+
+def _planned_for(recipe: Recipe, device: torch.device) -> dict[str, Any]:
+    keys = {"token_budget", "recompute", "precision", "optimizer_state", "batch_size"}
+    settings = recipe.model_dump(mode="json", include={"parallel": True, "data": True, "train": keys})
+    return settings | {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"}

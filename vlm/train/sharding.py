@@ -1,0 +1,73 @@
+"""Lays a model out on the mesh: DTensors for tensor parallelism, FSDP2 for data parallelism and mixed precision."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from vlm.config.recipe import Recipe
+from vlm.model import part_of
+from vlm.parallel.parameters import FSDP_DIMENSION, Declared, declared, local
+from vlm.parallel.world import World
+from vlm.train.objective import Objective
+
+
+def compute_dtype(recipe: Recipe) -> torch.dtype:
+    return torch.float32 if recipe.train.precision == "fp32" else torch.bfloat16
+
+
+def shard(objective: Objective, recipe: Recipe, world: World) -> None:
+    """Gives the model zeroed storage, of which this rank has only its share."""
+    model, layout = objective.model, recipe.parallel
+    tensors = declared(model)
+    # Small updates would be lost to rounding in bf16, so FSDP keeps what trains in fp32 and computes on a copy.
+    mixed = compute_dtype(recipe) != torch.float32 and recipe.train.optimizer_state == "fp32"
+
+    def dtype_of(each: Declared) -> torch.dtype:
+        is_fp32 = each.spec.full_precision or (mixed and each.tensor.requires_grad)
+        return torch.float32 if is_fp32 else compute_dtype(recipe)
+
+    def is_for_fsdp(name: str, each: Declared) -> bool:
+        if each.spec.full_precision or not (world.dp > 1 or mixed or layout.offload):
+            return False
+        # A frozen tower stays whole: with cached features, ranks do not run it in step with each other.
+        return each.tensor.requires_grad or (layout.zero == 3 and (part_of(name) != "vision" or model.trains_tower))
+
+    outside = [each for name, each in tensors.items() if not is_for_fsdp(name, each)]
+    for each in tensors.values():
+        each.replace(_distributed(torch.empty(each.tensor.shape, dtype=dtype_of(each), device="meta"), each, world))
+    if len(outside) < len(tensors):
+        _fully_shard(objective, {each.tensor for each in outside}, recipe, world, mixed)
+    objective.to_empty(device="cpu" if layout.offload else world.device)
+    for each in outside if layout.offload else ():
+        each.replace(_distributed(local(each.tensor.detach()).to(world.device), each, world))
+    for each in tensors.values():
+        local(each.tensor.detach()).zero_()
+
+
+def _distributed(storage: Tensor, each: Declared, world: World) -> Tensor:
+    if world.tp.size == 1 or each.is_buffer:
+        return storage
+    placement = Replicate() if each.spec.split is None else Shard(each.spec.split)
+    return DTensor.from_local(storage, world.mesh["tp"], [placement], run_check=False)
+
+
+def _fully_shard(objective: Objective, outside: set[Tensor], recipe: Recipe, world: World, mixed: bool) -> None:
+    layout = recipe.parallel
+    is_replicated = world.ranks_along("replicate") > 1
+    dtypes = (torch.bfloat16, torch.float32) if mixed else (None, None)
+    offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if layout.offload else OffloadPolicy()
+    blocks = [block for block in objective.model.blocks() if not outside.issuperset(block.parameters())]
+    for module in [*blocks, objective]:
+        unit = fully_shard(
+            module,
+            mesh=world.mesh["replicate", FSDP_DIMENSION] if is_replicated else world.mesh[FSDP_DIMENSION],
+            # The embedding and the head are needed again the moment the forward pass ends.
+            reshard_after_forward=layout.zero == 3 and module is not objective,
+            mp_policy=MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False),
+            offload_policy=offload,
+            ignored_params={tensor for tensor in outside if isinstance(tensor, nn.Parameter)},
+        )
+        # The loss is already divided by the step's targets, so gradients are summed and not averaged.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
