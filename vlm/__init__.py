@@ -5,14 +5,18 @@ from typing import Any
 
 # Each name is imported on first use, so that `vlm --help` and scoring never wait for torch.
 _HOMES = {
+    "Dialogue": "vlm.dialogue",
     "InputError": "vlm.errors",
     "Recipe": "vlm.config.recipe",
     "RunError": "vlm.errors",
+    "Sampling": "vlm.generate",
+    "chat": "vlm.dialogue",
     "count_parameters": "vlm.train",
     "evaluate_model": "vlm.evaluate.run",
     "export_model": "vlm.checkpoint.export",
     "load_image": "vlm.data.images",
     "load_recipe": "vlm.config.load",
+    "score_predictions": "vlm.evaluate",
     "train_model": "vlm.train",
     "verify_layout": "vlm.train.verify",
 }

@@ -6,8 +6,11 @@ from typing import NoReturn
 
 import typer
 
+from vlm.cli.chat import chat
 from vlm.cli.demo import demo
+from vlm.cli.eval import evaluate
 from vlm.cli.export import export
+from vlm.cli.score import score
 from vlm.cli.train import train
 from vlm.cli.verify import verify
 from vlm.console import printable, show_messages, stderr
@@ -23,6 +26,9 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(train)
 app.command()(verify)
+app.command("eval")(evaluate)
+app.command()(score)
+app.command()(chat)
 app.command()(export)
 
 

@@ -35,6 +35,7 @@ class Encoder:
     def __init__(self, tokenizer: TokenizersBackend, template: str) -> None:
         added: dict[int, AddedToken] = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self._added = {token.content: (index, token) for index, token in added.items()}
+        self.special = {token.content: index for index, token in added.items() if token.special}
         self.control = {
             token.content: index
             for index, token in added.items()

@@ -15,12 +15,14 @@ from PIL import Image
 
 from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
 from vlm.config.architecture import ModelConfig
+from vlm.console import warn_once
 from vlm.data.conversation import Conversation, Turn
+from vlm.data.images import AnyImage
 from vlm.data.processor.encoder import CUT, SEAM, Encoder
 from vlm.data.processor.jinja import BYTE_TEMPLATE, accepting_images, default_template, with_fixed_date
 from vlm.data.processor.stock import compose_stock, generation_stops, read_stock, template_of
 from vlm.data.processor.template import ChatTemplate
-from vlm.data.processor.tiles import AnyImage, ImageFit, Tiler
+from vlm.data.processor.tiles import ImageFit, Tiler
 from vlm.data.processor.tokenizer import load_tokenizer, start_ids
 from vlm.errors import InputError, RowError
 
@@ -149,10 +151,13 @@ class Processor:
         ids, _, images = self._assemble(self._template.prompt(conversation.turns, special_tokens), conversation.turns)
         return Example(ids, np.full_like(ids, IGNORE_INDEX), images)
 
-    def continuation(self, turn: Turn) -> Example:
+    def continuation(self, turn: Turn, *, special_tokens: Collection[str] = ()) -> Example:
         """Text and images with no template around them, for the model to continue."""
-        self._check(Conversation((turn,)), ())
-        parts = [self._encoder.protect(part) if isinstance(part, str) else self._image_token for part in turn.parts]
+        self._check(Conversation((turn,)), special_tokens)
+        parts = [
+            self._encoder.protect(part, special_tokens) if isinstance(part, str) else self._image_token
+            for part in turn.parts
+        ]
         ids, _, images = self._assemble(SEAM.join(filter(None, parts)), [turn], plain=True)
         if not len(ids):
             ids = np.array([self.eos_id])  # what comes before a document in training
@@ -162,7 +167,11 @@ class Processor:
         """The ids of plain texts, with no token before or after them."""
         return self._encoder.encode_plain(texts)
 
-    def decode(self, ids: Sequence[int] | np.ndarray, skip_special: bool = True) -> str:
+    def decode(self, ids: Sequence[int] | np.ndarray, skip_special: bool = True, keep: Collection[str] = ()) -> str:
+        """The special tokens in `keep` are never skipped."""
+        if skip_special and keep:
+            skipped = {index for token, index in self._encoder.special.items() if token not in keep}
+            return self.decode([index for index in ids if index not in skipped], skip_special=False)
         return self.tokenizer.decode([int(index) for index in ids], skip_special_tokens=skip_special)
 
     def pixels(self, source: AnyImage) -> Tensor:
@@ -243,5 +252,11 @@ def compose_processor(
     image_fit: ImageFit | None = None,
 ) -> Processor:
     """The processor of a model made from parts. Only a tower adds tokens, and `tokenizer` is left as it is."""
-    stock = compose_stock(tokenizer, config, tower_folder, image_fit) if config.vision else tokenizer
-    return Processor(stock, config.tokens_per_tile)
+    if config.vision:
+        return Processor(compose_stock(tokenizer, config, tower_folder, image_fit), config.tokens_per_tile)
+    if config.language.family == "qwen2" and not type(tokenizer).__name__.startswith("Qwen2"):
+        warn_once(
+            "transformers' AutoTokenizer applies Qwen2's rules to any tokenizer beside a qwen2 model. To get the ids "
+            "of this one from an export, load it with TokenizersBackend.from_pretrained."
+        )
+    return Processor(tokenizer)

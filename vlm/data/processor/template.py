@@ -10,7 +10,6 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlm.console import warn_once
@@ -116,7 +115,7 @@ class ChatTemplate:
             (text,), _ = render_jinja_template(
                 [messages], chat_template=self._source, add_generation_prompt=prompting, **self._tokens
             )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the model's chat template refuses these turns: {error}") from None
         if checked:
             contents = [message["content"] for message in messages]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from vlm.batch import ImageSource
 from vlm.config.architecture import VisionConfig
 from vlm.console import log
-from vlm.data.images import image_size, load_image
+from vlm.data.images import AnyImage, image_size, load_image
 from vlm.errors import InputError, RowError
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from transformers import BaseImageProcessor, ProcessorMixin
 
 ImageFit = Literal["stretch", "crop", "pad"]
-AnyImage = str | Path | bytes | ImageSource | Image.Image
 
 
 class Tiler:
@@ -114,14 +112,18 @@ def llava_resizer(vision: VisionConfig, fit: ImageFit, resample: int) -> BaseIma
 
 
 def idefics_resizer(vision: VisionConfig, resample: int) -> BaseImageProcessor:
-    from transformers import Idefics3ImageProcessor
+    from transformers import AutoImageProcessor, Idefics3ImageProcessor
 
-    return Idefics3ImageProcessor(
+    resizer = Idefics3ImageProcessor(
         size={"height": vision.image_size, "width": vision.image_size},
         max_image_size={"longest_edge": vision.image_size},
         do_image_splitting=False,
         **_colours(vision, resample),
     )
+    # On loading, transformers picks Pillow's form of this class or torchvision's, and their pixels differ.
+    with TemporaryDirectory() as folder:
+        resizer.save_pretrained(folder)
+        return AutoImageProcessor.from_pretrained(folder)
 
 
 def check_idefics_fit(fit: ImageFit | None) -> None:

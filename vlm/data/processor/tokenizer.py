@@ -79,6 +79,7 @@ def _byte_tokenizer() -> TokenizersBackend:
         tokenizer_object=backend,
         eos_token="<|end|>",
         pad_token="<|end|>",
+        unk_token=None,  # said, or a class that loads this tokenizer may add its own
         chat_template=BYTE_TEMPLATE,
         model_input_names=["input_ids", "attention_mask"],
     )

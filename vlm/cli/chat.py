@@ -1,0 +1,126 @@
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vlm.console import log, stderr
+from vlm.errors import InputError
+
+if TYPE_CHECKING:
+    from vlm.dialogue import Dialogue
+
+COMMANDS = "/image FILE adds an image to your next message, /reset starts anew, /quit ends. Ctrl-C stops an answer."
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    model: Annotated[str, typer.Argument(help="A run's folder, a checkpoint, a Hugging Face folder or a hub id.")],
+    prompt: Annotated[str | None, typer.Argument(help="Leave it out to hold a conversation.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(help="Repeat for several. Each goes where the prompt says <image>, or in front."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 256,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="Default: 0, which is greedy; 1 with --top-k or --top-p.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among the likeliest that add up to this.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    special_token: Annotated[
+        list[str] | None, typer.Option(help="A special token to read in prompts and show in answers. Repeatable.")
+    ] = None,
+    max_tiles: Annotated[int | None, typer.Option(min=1, help="The most tiles for one image.")] = None,
+    precision: Annotated[str, typer.Option(help="fp32 or bf16. auto is bf16 on a GPU that has it.")] = "auto",
+) -> None:
+    """Ask a model one question, or talk to it. A model with no chat template continues the text.
+
+    Example: vlm chat runs/rad --image scan.jpg "Which organ is this?"
+    """
+    from vlm.checkpoint import load_model
+    from vlm.dialogue import Dialogue, user_turn
+    from vlm.generate import Sampling
+
+    if temperature is None:
+        temperature = 1.0 if top_k or top_p < 1 else 0.0
+    if not temperature < float("inf") or not top_p <= 1:
+        raise InputError("--temperature and --top-p must be finite numbers.")
+    images = image or []
+    question = user_turn(prompt or "", images)  # a bad image is named before any weights load
+    dialogue = Dialogue(
+        *load_model(model, precision, max_tiles=max_tiles),
+        system=system,
+        max_new_tokens=max_new_tokens,
+        sampling=Sampling(temperature, top_k, top_p, seed),
+        special_tokens=special_token or (),
+    )
+    if prompt is None:
+        _converse(dialogue, images)
+    else:
+        _write(dialogue.ask(question) + "\n")
+        _say_if_cut(dialogue)
+
+
+def _converse(dialogue: Dialogue, images: list[Path]) -> None:
+    """Each line of stdin is a message or a command. A person may go on after a mistake; a script stops at it."""
+    from vlm.data.images import load_image
+    from vlm.dialogue import user_turn
+
+    is_person = sys.stdin.isatty()
+    if is_person:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        stderr.print(COMMANDS, style="dim")
+    while (line := _read_line(is_person)) is not None:
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if command in ("/quit", "/exit"):
+                return
+            if command == "/reset":
+                dialogue.history, images = [], []
+            elif command == "/image":
+                if dialogue.processor.image_token_id is None:
+                    raise InputError("This model reads only text. Use one with a vision tower.")
+                load_image(path := Path(argument.strip().strip("'\"")).expanduser())
+                images = [*images, path]
+            elif re.fullmatch("/[a-z]+", command):
+                raise InputError(f"There is no command {command}. {COMMANDS}")
+            elif command:
+                for piece in dialogue.stream(user_turn(line, images)):
+                    _write(piece)
+                _write("\n")
+                _say_if_cut(dialogue)
+                images = []
+        except (InputError, KeyboardInterrupt) as error:
+            if not is_person:
+                raise
+            log.warning(str(error) or "\nStopped. That exchange is forgotten.")
+
+
+def _read_line(is_person: bool) -> str | None:
+    try:
+        if is_person and not sys.stdout.isatty():
+            stderr.print("> ", end="")
+        return input("> " if is_person and sys.stdout.isatty() else "")
+    except EOFError:
+        return None
+
+
+def _say_if_cut(dialogue: Dialogue) -> None:
+    if dialogue.was_cut and dialogue.processor.has_chat_template:
+        log.info(f"The answer was cut at {dialogue.max_new_tokens} tokens. Raise --max-new-tokens for the rest.")
+
+
+def _write(text: str) -> None:
+    """A terminal would obey the control characters that a model writes, so there they are shown as escapes."""
+    if sys.stdout.isatty():
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
