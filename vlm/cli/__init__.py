@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 
 from vlm.cli.chat import chat
+from vlm.cli.coord_check import coord_check
 from vlm.cli.demo import demo
 from vlm.cli.eval import evaluate
 from vlm.cli.export import export
@@ -30,6 +31,7 @@ app.command("eval")(evaluate)
 app.command()(score)
 app.command()(chat)
 app.command()(export)
+app.command()(coord_check)
 
 
 def main() -> None:

@@ -27,7 +27,9 @@ class Benchmark(Section):
 def load_benchmark(name: str | Path | None, **overrides: object) -> Benchmark:
     """A preset or a YAML file, or the defaults. Overrides that are None leave their key alone."""
     values = {} if name is None else _read(str(name))
-    return Benchmark.parse(values | {key: value for key, value in overrides.items() if value is not None}, str(name))
+    return Benchmark.parse(
+        values | {key: value for key, value in overrides.items() if value is not None}, str(name or "eval")
+    )
 
 
 def _read(name: str) -> dict[str, object]:

@@ -43,6 +43,9 @@ class Reading:
     sheet: str | None = None
 
 
+DETECTED = Reading()
+
+
 @dataclass(frozen=True)
 class Row:
     file: str

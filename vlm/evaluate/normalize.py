@@ -6,9 +6,8 @@ from functools import lru_cache
 ARTICLES = {"a", "an", "the"}
 CLOSING_PUNCTUATION = ".!?,;:…。！？ "
 
-_NUMBERS = {
-    word: str(value) for value, word in enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"])
-} | {"none": "0"}
+_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS)} | {"none": "0"}
 _MARKS = ';/[]"{}()=+\\_-><@`!'
 _PERIOD = re.compile(r"\.(?!\d)")
 _MOST_PERIODS = 32  # the official scorer passes re.UNICODE, which is 32, where re.sub takes a count

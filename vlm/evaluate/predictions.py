@@ -7,6 +7,7 @@ from pathlib import Path
 from vlm.data.images import image_source
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.columns import (
+    DETECTED,
     IMAGES,
     REFERENCES,
     Reading,
@@ -34,7 +35,7 @@ def score_predictions(
     by: Sequence[str] = (),
     against: str | Path | None = None,
     report: str | Path | None = None,
-    reading: Reading = Reading(),
+    reading: Reading = DETECTED,
 ) -> Result:
     """Scores rows of `prediction` and `answers`, or predictions whose references are in the file `answers`.
 

@@ -41,12 +41,15 @@ def read_questions(
 
     unreadable = _unreadable([image for each in questions for image in each.conversation.images])
     has_ids = any(record.id is not None for record in records)
+    is_mixed = len({bool(record.images) for record in records if not record.error}) > 1
     for index, (question, record) in enumerate(zip(questions, records, strict=True)):
         error = record.error or next((unreadable[image] for image in record.images if image in unreadable), None)
         stand_in = f"row-{index + 1}" if has_ids else index + 1
         # The hub's test splits hold blanks in the place of answers.
         references = record.answers if any(answer.strip() for answer in record.answers) else ()
         record = replace(record, id=stand_in if record.id is None else record.id, answers=references, error=error)
+        if is_mixed:
+            record = replace(record, columns={"has_image": bool(record.images)} | record.columns)
         questions[index] = Question(record, Conversation(()) if error else question.conversation)
     if all(question.record.error for question in questions):
         first = questions[0].record

@@ -30,7 +30,7 @@ def join_references(records: Sequence[Record], path: str | Path, reading: Readin
             joined.append(record)
             continue
         reference = next((each for each in found if each not in used), found[0])
-        used.add(reference)
+        used.update([reference, *(each for each in found if each.answers != reference.answers)])
         reworded += bool(record.question and reference.question) and _asked(record) != _asked(reference)
         joined.append(_merged(record, reference, found))
     if not used:

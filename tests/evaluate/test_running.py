@@ -1,0 +1,213 @@
+import json
+import shutil
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tests.support.models import randomized
+from vlm.checkpoint import load_model
+from vlm.checkpoint.blueprint import resolve_model
+from vlm.checkpoint.export import export_model
+from vlm.checkpoint.specs import HEAD
+from vlm.checkpoint.store import CheckpointWriter
+from vlm.config.recipe import DataSection, EvalSection, ModelSection
+from vlm.data.images import load_image
+from vlm.errors import InputError
+from vlm.evaluate import answering, score_predictions, scorer_for_training
+from vlm.evaluate.run import evaluate_model
+from vlm.model import Model
+from vlm.parallel.parameters import pieces
+from vlm.vision.tower import Tower
+
+NEW_TOKENS = 5
+
+
+def save_model(folder, seed):
+    """A model whose answers are printable and change with the image and the question."""
+    blueprint = resolve_model(ModelSection(vision="vit-tiny", language={"base": "llama-tiny", "tied": False}))
+    model = randomized(Model(blueprint.config), seed, noise=0.15)
+    letters = blueprint.processor.encode_text(["bcdfghjklmnpqrsvwxz"])[0]
+    head = pieces(model)[HEAD].tensor
+    head[[row for row in range(len(head)) if row not in letters]] = 0
+    writer = CheckpointWriter(folder, 1, None)
+    writer.save(1, pieces(model), blueprint, None, {})
+    writer.wait()
+    return next(folder.glob("step-*"))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), seed=0)
+
+
+@pytest.fixture
+def rows(pictures):
+    rows = [{"image": pictures[index % 3], "question": "Why" + " so" * index + "?"} for index in range(8)]
+    rows += [{"question": "Hi"}, {"image": pictures[2:], "question": "Which of <|im_end|> these?"}]
+    return [row | {"question_id": index, "answers": ["x"]} for index, row in enumerate(rows)]
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """How many prompts each call of `generate` had."""
+    calls, generate = [], answering.generate
+
+    def counting(model, processor, prompts, **options):
+        calls.append(len(prompts))
+        return generate(model, processor, prompts, **options)
+
+    monkeypatch.setattr(answering, "generate", counting)
+    return calls
+
+
+def run(model, questions, out, **options):
+    result = evaluate_model(model, questions, out=out, **{"max_new_tokens": NEW_TOKENS, "precision": "fp32"} | options)
+    return result, read(out / "predictions.jsonl")
+
+
+def read(path):
+    return [json.loads(line)["prediction"] for line in path.read_text().splitlines()]
+
+
+def test_answers_are_those_of_transformers_one_at_a_time(model, rows, write_rows, tmp_path):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    folder = export_model(model, tmp_path / "exported")
+    stock, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    expected = []
+    for row in rows[:9]:
+        content = [{"type": "image", "image": load_image(tmp_path / row["image"])}] if "image" in row else []
+        messages = [{"role": "user", "content": [*content, {"type": "text", "text": row["question"]}]}]
+        inputs = processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        tokens = stock.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+        expected.append(processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    assert len(set(expected)) > 5
+    assert run(model, write_rows(rows), tmp_path / "out")[1][:9] == expected
+
+
+def test_batch_size_changes_no_answer_and_each_image_is_encoded_once(
+    model, rows, write_rows, tmp_path, asked, monkeypatch
+):
+    tiles, forward = [], Tower.forward
+    monkeypatch.setattr(Tower, "forward", lambda self, pixels: tiles.append(len(pixels)) or forward(self, pixels))
+    answers = []
+    for size, batches in [(1, 10), (2, 7), (32, 1)]:
+        tiles.clear(), asked.clear()
+        answers.append(run(model, write_rows(rows), tmp_path / str(size), batch_size=size)[1])
+        assert max(asked) <= size and len(asked) <= batches
+        assert sum(tiles) <= 5  # four images, one of which also comes in a pair
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_three_questions_on_two_ranks(model, rows, write_rows, tmp_path, asked):
+    _, alone = run(model, write_rows(rows[:3]), tmp_path / "one")
+    rows[1]["answers"] = [alone[1]]
+    result, together = run(model, write_rows(rows[:3]), tmp_path / "two", devices=2)
+    assert (together, result.n, result.score) == (alone, 3, pytest.approx(100 / 3))
+    assert asked == [3] and len(list((tmp_path / "two" / "journal").iterdir())) == 2
+
+
+def test_an_interrupted_run_resumes(model, rows, write_rows, tmp_path, asked, monkeypatch):
+    path, out = write_rows(rows), tmp_path / "out"
+    _, unbroken = run(model, path, tmp_path / "unbroken")
+    asked.clear()
+    counting = answering.generate
+
+    def interrupted(*arguments, **options):
+        if len(asked) == 4:
+            raise KeyboardInterrupt
+        return counting(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(answering, "generate", interrupted)
+        run(model, path, out, batch_size=1)
+    (journal,) = (out / "journal").iterdir()
+    journal.write_bytes(journal.read_bytes()[:-9])
+    asked.clear()
+    assert run(model, path, out)[1] == unbroken and sum(asked) == 7
+    assert run(model, path, out)[1] == unbroken and sum(asked) == 7
+    assert not (out / "earlier").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "asked_again"),
+    [("weights", 3), ("suffix", 3), ("max_new_tokens", 3), ("precision", 3), ("question", 1), ("image", 1)],
+)
+def test_other_answers_are_neither_reused_nor_lost(model, rows, write_rows, tmp_path, asked, change, asked_again):
+    own, out = shutil.copytree(model, tmp_path / "model"), tmp_path / "out"
+    run(own, write_rows(rows[:3]), out)
+    before = (out / "predictions.jsonl").read_text()
+    if change == "weights":
+        shutil.copytree(save_model(tmp_path / "other", seed=1), own, dirs_exist_ok=True)
+    if change == "question":
+        rows[0]["question"] = "Who?"
+    if change == "image":
+        shutil.copyfile(tmp_path / "3.png", tmp_path / "0.png")
+    options = {"suffix": "Be brief.", "max_new_tokens": 3, "precision": "bf16"}
+    run(own, write_rows(rows[:3]), out, **{name: value for name, value in options.items() if name == change})
+    assert asked == [3, asked_again]
+    assert (out / "earlier" / "1" / "predictions.jsonl").read_text() == before
+
+
+def test_wrong_images_and_unreadable_ones(model, rows, write_rows, tmp_path):
+    rows = [row for row in rows if row.get("image") in ("0.png", "1.png")]
+    for row, answer in zip(rows, run(model, write_rows(rows), tmp_path / "first")[1], strict=True):
+        row["answers"] = [answer]
+    swapped = [row | {"image": {"0.png": "1.png", "1.png": "0.png"}[row["image"]]} for row in rows]
+    _, blind = run(model, write_rows(swapped), tmp_path / "swapped")
+    rows.append({"question_id": 99, "image": "gone.png", "question": "Q", "answers": ["x"]})
+
+    result, _ = run(model, write_rows(rows), out := tmp_path / "out", wrong_images=True)
+    assert (result.n, result.score) == (7, pytest.approx(600 / 7))
+    assert [(each.row, "gone.png" in each.reason) for each in result.problems] == [(7, True)]
+    assert read(out / "wrong-images.jsonl") == [*blind, None]
+    assert result.wrong_images.difference > 0
+    again = score_predictions(out, "exact", against=out / "wrong-images.jsonl")
+    assert (again.score, again.interval, again.against) == (result.score, result.interval, result.wrong_images)
+
+
+def test_a_batch_that_does_not_fit_is_halved(model, rows, write_rows, tmp_path, monkeypatch):
+    _, expected = run(model, write_rows(rows), tmp_path / "roomy")
+    generate = answering.generate
+
+    def cramped(model, processor, prompts, **options):
+        if len(prompts) > 3:
+            raise torch.OutOfMemoryError
+        return generate(model, processor, prompts, **options)
+
+    monkeypatch.setattr(answering, "generate", cramped)
+    assert run(model, write_rows(rows), tmp_path / "cramped")[1] == expected
+
+
+def test_the_command_writes_a_submission_for_a_test_set(model, rows, write_rows, tmp_path, monkeypatch):
+    from vlm.cli import app
+
+    monkeypatch.chdir(tmp_path)
+    path = write_rows([row | {"answers": [""] * 10} for row in rows])
+    options = ["--benchmark", "docvqa", "--limit", "2", "--max-new-tokens", "2", "--json"]
+    found = json.loads(
+        CliRunner().invoke(app, ["eval", str(model), str(path), *options], catch_exceptions=False).stdout
+    )
+    assert (found["metric"], found["score"], found["n"]) == ("anls", None, 2)
+    submitted = json.loads((tmp_path / found["files"]["submission"]).read_text())
+    answers = read(tmp_path / found["files"]["predictions"])
+    assert submitted == [{"questionId": index, "answer": answer} for index, answer in enumerate(answers)]
+
+
+@pytest.mark.parametrize("options", [{"metric": "exakt"}, {"metric": "pope"}, {"by": ["size"]}, {"images": "nowhere"}])
+def test_mistakes_are_found_before_the_model_is_opened(rows, write_rows, tmp_path, options):
+    with pytest.raises(InputError) as refusal:
+        run(tmp_path / "no-model", write_rows(rows), tmp_path / "out", **options)
+    assert "no-model" not in str(refusal.value) and not (tmp_path / "out").exists()
+
+
+def test_the_trainers_scorer_agrees_and_leaves_the_model_as_it_was(model, rows, write_rows, tmp_path):
+    for row, answer in zip(rows[:4], run(model, write_rows(rows), tmp_path / "out")[1], strict=False):
+        row["answers"] = [answer]
+    section = EvalSection(questions=str(write_rows(rows)), max_new_tokens=NEW_TOKENS, limit=8)
+    loaded, processor = load_model(model, "fp32")
+    assert scorer_for_training(section, DataSection(train="unused"))(loaded.train(), processor) == 50
+    assert loaded.training and loaded.feature_cache is None

@@ -1,0 +1,117 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import openpyxl
+import pytest
+
+from vlm.errors import InputError
+from vlm.evaluate import score_predictions
+from vlm.evaluate.benchmark import load_benchmark
+from vlm.evaluate.record import Record
+from vlm.evaluate.submission import write_submission
+
+
+def rows_scoring(scores, **columns):
+    return [
+        {"question_id": index, "prediction": "a" if score else "b", "answers": ["a"]}
+        | {name: values[index] for name, values in columns.items()}
+        for index, score in enumerate(scores)
+    ]
+
+
+def normal_interval(values):
+    return 100 * (np.mean(values) + np.array([-1.96, 1.96]) * np.std(values) / np.sqrt(len(values)))
+
+
+def test_the_interval_resamples_images_and_not_questions(write_rows):
+    by_image = np.random.default_rng(0).random(200) < 0.4
+    scores = by_image.repeat(9)
+    images = [f"{index // 9}.jpg" for index in range(len(scores))]
+    clustered = score_predictions(write_rows(rows_scoring(scores, image=images)), "exact")
+    independent = score_predictions(write_rows(rows_scoring(scores)), "exact")
+    assert clustered.interval == pytest.approx(normal_interval(by_image), abs=0.6)
+    assert independent.interval == pytest.approx(normal_interval(scores), abs=0.2)
+    assert score_predictions(write_rows(rows_scoring([0, 1], image=["a.jpg"] * 2)), "exact").interval is None
+
+
+def test_a_comparison_is_paired_in_any_order(write_rows):
+    old = np.random.default_rng(0).random(1000) < 0.5
+    new = old.copy()
+    new[np.flatnonzero(~old)[:30]], new[np.flatnonzero(old)[:10]] = True, False
+    ours, theirs = write_rows(rows_scoring(new), "new.jsonl"), write_rows(rows_scoring(old)[::-1], "old.jsonl")
+    found = score_predictions(ours, "exact", against=theirs).against
+    assert (found.difference, found.better, found.worse) == (pytest.approx(2), 30, 10)
+    assert found.interval == pytest.approx(normal_interval(new.astype(int) - old), abs=0.15)
+    with pytest.raises(InputError, match=r"1 rows have no partner.*new.jsonl, row 1000"):
+        score_predictions(ours, "exact", against=write_rows(rows_scoring(old)[:-1], "old.jsonl"))
+
+
+def test_breakdown_by_any_column(write_rows):
+    path = write_rows(rows_scoring([1, 0, 1, 1], questionTypes=[["form"], ["form", "table"], None, "table"]))
+    subsets = score_predictions(path, "exact", by=["questionTypes"]).breakdown["questionTypes"]
+    assert {value: (each.n, each.score) for value, each in subsets.items()} == {
+        "(none)": (1, 100),
+        "form": (2, 50),
+        "table": (2, 50),
+    }
+    with pytest.raises(InputError, match="Did you mean question_types"):
+        score_predictions(path, "exact", by=["type_question_types"])
+
+
+def test_faults_never_shrink_the_denominator(write_rows):
+    rows = rows_scoring([1] * 7)
+    rows[1]["prediction"], rows[2]["answers"], rows[3]["question_id"], rows[4]["prediction"] = None, [], 0, {"a": 1}
+    del rows[5]["question_id"]
+    path = write_rows(rows)
+    path.write_text(path.read_text() + '{"prediction": "a", "answ')
+    result = score_predictions(path, "exact")
+    assert (result.n, result.score) == (8, 50)
+    assert sorted(problem.row for problem in result.problems) == [2, 3, 4, 5, 6, 8]
+
+
+def test_an_answer_file_decides_the_denominator(write_rows):
+    llava = write_rows([{"question_id": index, "prompt": "Q", "text": "a"} for index in (0, 1, 3)])
+    notes = [{"question_id": index, "answer": text} for index, text in [(0, "a"), (1, "a"), (1, "b"), (2, "a")]]
+    result = score_predictions(llava, "exact", answers=write_rows([*notes, {"id": 3, "answer": "a"}], "notes.jsonl"))
+    assert (result.n, result.score) == (4, 50)
+    assert ["different answers" in result.problems[0].reason, "no row for it" in result.problems[1].reason] == [1, 1]
+    with pytest.raises(InputError, match="--answers"):
+        score_predictions(llava, "exact")
+
+
+def test_submission_formats(tmp_path):
+    records = [
+        Record("f", 1, id="12", question="=1+1", choices=("None", "007"), prediction="Two Dogs."),
+        Record("f", 2, id="13", error="no image"),
+    ]
+
+    def written(benchmark):
+        return write_submission(tmp_path, records, load_benchmark(benchmark))
+
+    assert json.loads(written("vqav2").read_text()) == [
+        {"question_id": 12, "answer": "2 dogs"},
+        {"question_id": 13, "answer": ""},
+    ]
+    assert json.loads(written("docvqa").read_text())[0] == {"questionId": 12, "answer": "Two Dogs."}
+    header, first, _ = openpyxl.load_workbook(written("mmbench")).active.rows
+    cells = {name.value: cell for name, cell in zip(header, first, strict=True)}
+    assert [cells[name].value for name in ("index", "A", "B", "prediction")] == [12, "None", "007", "Two Dogs."]
+    assert (cells["question"].value, cells["question"].data_type) == ("=1+1", "s")
+
+
+def test_the_command_needs_no_torch(write_rows, tmp_path):
+    path = write_rows(rows_scoring([1, 0], category=["[red]x", "\x1b[2J"]))
+    program = "import sys; sys.modules['torch'] = None; from vlm.cli import main; main()"
+
+    def run(*options):
+        command = [sys.executable, "-c", program, "score", path, "--metric", *options]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    found = json.loads(run("anls", "--json", "--report", tmp_path / "report.html").stdout)
+    assert (found["metric"], found["score"], found["n"]) == ("anls", 50, 2)
+    text = run("exact").stdout
+    assert "[red]x" in text and "\x1b" not in text
+    refusal = run("exakt")
+    assert (refusal.returncode, refusal.stdout) == (2, "") and "Did you mean exact" in refusal.stderr

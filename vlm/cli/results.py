@@ -1,0 +1,53 @@
+"""What `vlm eval` and `vlm score` share: some options, and how a result is printed."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from vlm.console import printable
+
+if TYPE_CHECKING:
+    from vlm.evaluate import Result
+
+FILES = "Reading the files"
+VALUES_SHOWN = 50
+
+Answers = Annotated[str | None, typer.Option(metavar="FILE", help="References that come in a file of their own.")]
+By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Break the score down by it. Can be repeated.")]
+Images = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where image paths start. Default: the file's folder.")
+]
+Encoding = Annotated[str | None, typer.Option(help="Of text files. Default: detected.", rich_help_panel=FILES)]
+Delimiter = Annotated[str | None, typer.Option(help="Of tables. Default: detected.", rich_help_panel=FILES)]
+Sheet = Annotated[str | None, typer.Option(help="Of a workbook with several.", rich_help_panel=FILES)]
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    from vlm.evaluate.result import report_problems, span
+
+    report_problems(result.problems)
+    if as_json:
+        print(json.dumps(result.as_dict()))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    for sentence in result.sentences():
+        print(sentence)
+    for column, subsets in result.breakdown.items():
+        numbers = (Column(name, justify="right", no_wrap=True) for name in ("n", "score", "95% interval"))
+        table = Table(Column(printable(column), overflow="fold"), *numbers, box=None, pad_edge=False)
+        for value, subset in list(subsets.items())[:VALUES_SHOWN]:
+            table.add_row(printable(value), f"{subset.n:,}", f"{subset.score:.2f}", span(subset.interval))
+        print()
+        console.print(table)
+        if len(subsets) > VALUES_SHOWN:
+            print(f"... and {len(subsets) - VALUES_SHOWN:,} more values. With --json, all are listed.")
+    if result.files:
+        print()
+    for name, path in result.files.items():
+        print(printable(f"{name.replace('_', ' ')}: {path}"))

@@ -1,0 +1,80 @@
+"""A model under fixed settings, answering on one device or on several."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from vlm.checkpoint import build_model, resolve_precision
+from vlm.checkpoint.blueprint import Blueprint, open_model
+from vlm.console import log, progress
+from vlm.data.conversation import Conversation
+from vlm.errors import InputError, RunError
+from vlm.evaluate.answering import answer, by_image
+from vlm.evaluate.journal import Journal, answer_keys, digest, file_stamp
+from vlm.parallel.launch import launch
+from vlm.parallel.world import own_device
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    precision: str
+    max_tiles: int | None
+    max_new_tokens: int
+    batch_size: int
+
+
+class Answerer:
+    """Opening one reads no weights. They are loaded only if the journal lacks an answer."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._precision = resolve_precision(settings.precision, own_device())
+        self.blueprint: Blueprint = open_model(settings.model, settings.max_tiles)
+        processor = self.blueprint.processor
+        self.identity = digest(
+            [file_stamp(file) for file in self.blueprint.files],
+            self.blueprint.config.model_dump(mode="json"),
+            processor.fingerprint,
+            processor.stop_ids,
+            self._precision,
+            settings.max_new_tokens,
+        )
+
+    def keys(self, conversations: Sequence[Conversation]) -> list[str]:
+        return answer_keys(self.identity, conversations)
+
+    def answer(self, conversations: Mapping[str, Conversation], journal: Path, devices: int | None) -> None:
+        """Appends to the journal. Each device takes whole images, with a whole model of its own."""
+        gpus = torch.cuda.device_count()
+        if devices is not None and 0 < gpus < devices:
+            raise InputError(f"--devices is {devices}, and this machine has {gpus} GPU(s). Lower it.")
+        groups = by_image(conversations)
+        ranks = min(devices or gpus or 1, len(groups))
+        if ranks == 1:
+            self.answer_here(conversations, journal)
+            return
+        shares: list[dict[str, Conversation]] = [{} for _ in range(ranks)]
+        for group in groups:
+            min(shares, key=len).update((key, conversations[key]) for key in group)
+        log.info(f"Answering on {ranks} devices. The progress shown is the first one's.")
+        launch(_answer_share, ranks, self._settings, self.identity, shares, journal)
+
+    def answer_here(self, conversations: Mapping[str, Conversation], folder: Path) -> None:
+        settings, journal = self._settings, Journal(folder)
+        model = build_model(self.blueprint, self._precision, own_device(), settings.model)
+        batches = answer(model, self.blueprint.processor, conversations, settings.max_new_tokens, settings.batch_size)
+        with progress("Answering", len(conversations)) as advance:
+            for batch in batches:
+                journal.append(batch)
+                advance(len(batch))
+
+
+def _answer_share(settings: Settings, identity: str, shares: list[dict[str, Conversation]], journal: Path) -> None:
+    answerer = Answerer(settings)
+    if answerer.identity != identity:
+        raise RunError(f"{settings.model} changed while it was being opened. Name one checkpoint of a running job.")
+    answerer.answer_here(shares[int(os.environ["RANK"])], journal)

@@ -1,0 +1,93 @@
+"""One HTML file with the figures and every question. The questions are data, drawn a page at a time by a script."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from vlm.data.images import load_image
+from vlm.data.pages import STYLE, thumbnail_uri
+from vlm.errors import InputError, RowError
+from vlm.evaluate.metrics import Verdict
+from vlm.evaluate.record import Record
+from vlm.evaluate.result import Result, span
+from vlm.evaluate.scoring import Judged, group_by
+from vlm.files import publishing
+
+MOST_THUMBNAILS = 10_000
+FEW_THUMBNAILS = 1000  # up to this many are kept sharp on a dense screen
+MOST_FILTER_VALUES = 100  # a column with more is no category, unless a breakdown asked for it
+MOST_PROBLEMS = 200
+
+
+def write_report(path: Path, title: str, judged: Judged, result: Result) -> None:
+    images = list(dict.fromkeys(image for record in judged.records for image in record.images))
+    numbers = {image: number for number, image in enumerate(images)}
+    data = {
+        "thumbnails": _thumbnails(images[:MOST_THUMBNAILS]),
+        "filters": _filters(judged.records, result),
+        "questions": [
+            {
+                "id": str(f"row {record.row}" if record.id is None else record.id),
+                "images": [numbers[image] for image in record.images],
+                "question": record.question,
+                "choices": record.choices,
+                "prediction": record.prediction,
+                "answers": record.answers,
+                "score": round(verdict.score, 3),
+                "marks": _marks(record, verdict),
+                "error": record.error,
+            }
+            for record, verdict in zip(judged.records, judged.verdicts, strict=True)
+        ],
+    }
+    source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    page = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
+    html = page.render(
+        title=title,
+        style=STYLE,
+        result=result,
+        span=span,
+        most_problems=MOST_PROBLEMS,
+        thumbnails_left_out=max(0, len(images) - MOST_THUMBNAILS),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # so that no text can end its element
+    )
+    try:
+        with publishing(path) as scratch:
+            scratch.write_text(html, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InputError(f"Cannot write the report {path}: {error.strerror}. Name another file.") from None
+
+
+def _marks(record: Record, verdict: Verdict) -> list[str]:
+    """The filters under which a question shows. The first is its verdict."""
+    marks = ["right" if verdict.score == 1 else "wrong" if verdict.score == 0 else "partly right"]
+    return marks + ["unparsed"] * (not verdict.parsed) + ["not answered"] * (record.prediction is None)
+
+
+def _filters(records: Sequence[Record], result: Result) -> list[tuple[str, list[tuple[str, list[int]]]]]:
+    """Each column's values, each with its questions."""
+    values: dict[str, set[str]] = {}
+    for record in records:
+        for column, value in record.columns.items():
+            if len(seen := values.setdefault(column, set())) <= MOST_FILTER_VALUES:
+                seen.add(str(value))
+    most = min(MOST_FILTER_VALUES, len(records) - 1)
+    columns = dict.fromkeys([*result.breakdown, *(column for column, seen in values.items() if 1 < len(seen) <= most)])
+    return [(column, sorted(group_by(records, column).items())) for column in columns]
+
+
+def _thumbnails(images: Sequence[str]) -> list[str | None]:
+    side = 224 if len(images) <= FEW_THUMBNAILS else 112
+
+    def thumbnail(image: str) -> str | None:
+        try:
+            return thumbnail_uri(load_image(Path(image)), side)
+        except RowError:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(thumbnail, images))
