@@ -1,5 +1,6 @@
 """The recipe: everything that decides a training run."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -225,6 +226,9 @@ class TrainSection(Section):
     """Resumes although the recipe or the data changed in a way that alters the training."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Where metrics go besides `metrics.jsonl`."""
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or math.ceil(round(self.epochs * steps_per_epoch, 6))
 
 
 class EvalSection(Section):
