@@ -20,7 +20,7 @@ from triton.testing import do_bench
 from vlm.batch import Example
 from vlm.data.packing import Group, pack
 from vlm.kernels.attention import backends, backward, forward
-from vlm.kernels.attention.tiles import Tile, Tiling
+from vlm.kernels.attention.tiles import Task, Tile, Tiling
 
 HEADS = {"1b": (32, 8, 64), "7b": (32, 32, 128)}
 
@@ -57,13 +57,13 @@ class Problem:
         ]
 
     def triton_kernel(self, name: str) -> Callable[[Tile], object]:
-        until, start = self.boundaries.visible_until, self.boundaries.group_start
+        task = Task(self.boundaries.visible_until, self.boundaries.group_start, self.scale, cap=0.0)
         lse = torch.full((self.q.shape[0] * self.q.shape[1],), 10.0, device="cuda")
         saved = self.q, self.k, self.v, self.grad, lse
         return {
-            "forward": partial(forward.forward, self.q, self.k, self.v, until, start, self.scale),
-            "query_gradient": partial(backward.query_gradient, saved, self.v.new_ones(self.q.shape), until, start, 0.1),
-            "key_gradient": partial(backward.key_gradient, saved, torch.randn_like(lse), until, self.scale),
+            "forward": partial(forward.forward, self.q, self.k, self.v, task),
+            "query_gradient": partial(backward.query_gradient, saved, torch.randn_like(self.q), task),
+            "key_gradient": partial(backward.key_gradient, saved, torch.randn_like(lse), task),
         }[name]
 
 

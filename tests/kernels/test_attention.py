@@ -1,6 +1,7 @@
 """Packed attention against each sample's own dense attention in float64."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ import vlm.kernels.attention as module
 from tests.support.kernels import interpreted, relative_error
 from vlm.batch import Example
 from vlm.data.packing import Group, pack, place
-from vlm.kernels.attention import attention, backends
+from vlm.kernels.attention import attention, backends, fused_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # rows past the end divide by zero, unused
 
@@ -39,23 +40,24 @@ def inputs_for(groups, heads, kv_heads, size, device="cpu", dtype=torch.float32)
     return [each.to(device, dtype).requires_grad_() for each in tensors]
 
 
-def separately(q, k, v, groups, scale):
+def separately(q, k, v, groups, scale, cap):
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     out = torch.zeros_like(q)
     for _, rows in place(groups):
         rows = torch.from_numpy(rows).to(q.device)
         scores = torch.einsum("ihd,jhd->hij", q[rows], k[rows]) * scale
+        scores = cap * (scores / cap).tanh() if cap else scores
         weights = scores.masked_fill(rows[None, :] > rows[:, None], -torch.inf).softmax(-1)
         out = out.index_copy(0, rows, torch.einsum("hij,jhd->ihd", weights, v[rows]))
     return out
 
 
-def check(layout, shape, device="cpu", dtype=torch.float32, attend=attention):
+def check(layout, shape, device="cpu", dtype=torch.float32, attend=attention, cap=0.0):
     groups, scale = groups_of(layout), 1.3 * shape[2] ** -0.5
     *qkv, grad = inputs_for(groups, *shape, device, dtype)
     out = attend(*qkv, pack(groups).boundaries.to(device), scale)
     exact = [x.detach().double().requires_grad_() for x in qkv]
-    expected = separately(*exact, groups, scale)
+    expected = separately(*exact, groups, scale, cap)
     actual_all = out, *torch.autograd.grad(out, qkv, grad)
     expected_all = expected, *torch.autograd.grad(expected, exact, grad.double())
     for name, actual, wanted in zip(("out", "dq", "dk", "dv"), actual_all, expected_all, strict=True):
@@ -88,6 +90,13 @@ def test_changing_one_sample_leaves_the_next_alone():
 )
 def test_interpreted_kernels_match_separate_samples(triton_on_cpu, layout, shape):
     check(LAYOUTS[layout], shape)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_capped_scores(device):
+    check([5, 40], (2, 1, 16), device, attend=partial(fused_attention, cap=2.0), cap=2.0)
 
 
 @interpreted
@@ -123,7 +132,7 @@ def test_gpu_matches_separate_samples(shape, dtype):
 
 @pytest.mark.gpu
 def test_pytorchs_flash_attention_matches_separate_samples(monkeypatch):
-    monkeypatch.setattr(module, "choose", lambda q, until, start, groups, shared, scale: backends.Flash(groups, scale))
+    monkeypatch.setattr(module, "choose", lambda *args: backends.Flash(groups=args[3], scale=args[5]))
     check(LAYOUTS["ragged"], (8, 2, 64), "cuda", torch.bfloat16)
 
 

@@ -23,25 +23,26 @@ CUDNN_ROW_MULTIPLE = 512
 
 @dataclass(frozen=True)
 class Triton:
-    """Our own kernels. They alone take shared prefixes and fp32."""
+    """Our own kernels. They alone take shared prefixes, capped scores and fp32."""
 
     visible_until: Tensor
     group_start: Tensor
     scale: float
+    cap: float = 0.0
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         from vlm.kernels.attention import forward, tiles
 
         tile = tiles.tiling(q.device, q.dtype, q.shape[2]).forward
-        return forward.forward(q, k, v, self.visible_until, self.group_start, self.scale, tile)
+        return forward.forward(q, k, v, tiles.Task(**vars(self)), tile)
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Gradients:
         from vlm.kernels.attention import backward, tiles
 
         _, queries, keys = tiles.tiling(q.device, q.dtype, q.shape[2])
-        saved = q, k, v, grad, lse
-        dq, delta = backward.query_gradient(saved, out, self.visible_until, self.group_start, self.scale, queries)
-        return dq, *backward.key_gradient(saved, delta, self.visible_until, self.scale, keys)
+        saved, task = (q, k, v, grad, lse), tiles.Task(**vars(self))
+        dq, delta = backward.query_gradient(saved, out, task, queries)
+        return dq, *backward.key_gradient(saved, delta, task, keys)
 
 
 @dataclass(frozen=True)
@@ -119,17 +120,17 @@ class Flash:
 
 
 def choose(
-    q: Tensor, visible_until: Tensor, group_start: Tensor, groups: Tensor, shared: Tensor, scale: float
+    q: Tensor, visible_until: Tensor, group_start: Tensor, groups: Tensor, shared: Tensor, scale: float, cap: float
 ) -> Triton | Cudnn | Flash:
     """Reads only host tensors, so it never waits for the device."""
-    if q.is_cuda and q.dtype.itemsize == 2 and q.shape[2] % 8 == 0 and not shared:
+    if q.is_cuda and q.dtype.itemsize == 2 and q.shape[2] % 8 == 0 and not shared and not cap:
         generation = torch.cuda.get_device_capability(q.device)[0]
         length, *others = set(groups.diff().tolist()) - {0}
         if generation in (9, 10) and not others and length % CUDNN_ROW_MULTIPLE == 0 and q.shape[2] <= 128:
             return Cudnn(length, scale)
         if generation != 9:  # FlashAttention-2 leaves Hopper's matrix instructions unused; elsewhere it is well tuned
             return Flash(groups, scale)
-    return Triton(visible_until, group_start, scale)
+    return Triton(visible_until, group_start, scale, cap)
 
 
 @cache

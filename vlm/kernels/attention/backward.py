@@ -10,32 +10,48 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.kernels.attention import tiles
-from vlm.kernels.attention.tiles import key_offsets, load_tile, product, row_offsets, store_tile
+from vlm.kernels.attention.tiles import (
+    LOG2_E,
+    Task,
+    Tile,
+    capped,
+    key_offsets,
+    load_tile,
+    product,
+    row_offsets,
+    store_tile,
+)
 
 
-def query_gradient(
-    saved: tuple[Tensor, ...], out: Tensor, visible_until: Tensor, group_start: Tensor, scale: float, tile: tiles.Tile
-) -> tuple[Tensor, Tensor]:
+def query_gradient(saved: tuple[Tensor, ...], out: Tensor, task: Task, tile: Tile) -> tuple[Tensor, Tensor]:
     """From `saved`, which is (q, k, v, out's gradient, lse), gives q's gradient and each row's out . gradient."""
     q, k, _, _, lse = saved
-    shape = tiles.shape_of(q, k)
-    plan = tiles.plan_keys(visible_until, group_start, shape[1].value, tile)
+    heads = tiles.head_constants(q, k, task)
+    plan = tiles.plan_keys(q, k, task, tile)
     dq, delta = torch.empty_like(q), torch.empty_like(lse)
     _query_gradient[len(plan), k.shape[1]](
-        *saved, out, delta, dq, visible_until, plan, len(q), scale, scale * tiles.LOG2_E, shape, **tile._asdict()
+        *saved,
+        out,
+        delta,
+        dq,
+        task.visible_until,
+        plan,
+        len(q),
+        task.scale,
+        task.scale * LOG2_E,
+        heads,
+        **tile._asdict(),
     )
     return dq, delta
 
 
-def key_gradient(
-    saved: tuple[Tensor, ...], delta: Tensor, visible_until: Tensor, scale: float, tile: tiles.Tile
-) -> tuple[Tensor, Tensor]:
+def key_gradient(saved: tuple[Tensor, ...], delta: Tensor, task: Task, tile: Tile) -> tuple[Tensor, Tensor]:
     """Gives the gradients of k and v."""
     q, k, v, _, _ = saved
-    shape = tiles.shape_of(q, k)
+    heads = tiles.head_constants(q, k, task)
     dk, dv = torch.empty_like(k), torch.empty_like(v)
     _key_gradient[triton.cdiv(len(k), tile.KEYS), k.shape[1]](
-        *saved, delta, dk, dv, visible_until, len(q), scale, scale * tiles.LOG2_E, shape, **tile._asdict()
+        *saved, delta, dk, dv, task.visible_until, len(q), task.scale, task.scale * LOG2_E, heads, **tile._asdict()
     )
     return dk, dv
 
@@ -43,89 +59,91 @@ def key_gradient(
 @triton.jit
 def _query_gradient(
     Q, K, V, DOut, Lse, Out, Delta, DQ, Until, Plan, length, scale, log2_scale,
-    SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    GROUP: tl.constexpr = SHAPE[1]
+    GROUP: tl.constexpr = HEADS[1]
     index, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     rows = index * ROWS + tl.arange(0, ROWS)
     valid = rows < length * GROUP
     start, masked, gap = tl.load(Plan + 3 * index), tl.load(Plan + 3 * index + 1), tl.load(Plan + 3 * index + 2)
     end = tl.minimum((index * ROWS + ROWS - 1) // GROUP + 1, length)
 
-    offsets = row_offsets(rows, head, SHAPE)
-    q, dout = load_tile(Q, offsets, valid, SHAPE), load_tile(DOut, offsets, valid, SHAPE)
-    delta = tl.sum(dout.to(tl.float32) * load_tile(Out, offsets, valid, SHAPE).to(tl.float32), 1)
+    offsets = row_offsets(rows, head, HEADS)
+    q, dout = load_tile(Q, offsets, valid, HEADS), load_tile(DOut, offsets, valid, HEADS)
+    delta = tl.sum(dout.to(tl.float32) * load_tile(Out, offsets, valid, HEADS).to(tl.float32), 1)
     tl.store(Delta + head * length * GROUP + rows, delta, mask=valid)
     lse = tl.load(Lse + head * length * GROUP + rows, mask=valid, other=0.0)
 
     queries = q, dout, lse, delta, rows // GROUP
-    dq = tl.zeros([ROWS, SHAPE[3]], tl.float32)
+    dq = tl.zeros([ROWS, HEADS[3]], tl.float32)
     for key in range(start, masked, KEYS):
         keys = key + tl.arange(0, KEYS)
-        dq = _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, SHAPE, MASKED=False)
+        dq = _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS, MASKED=False)
     for key in range(masked, end - gap, KEYS):
         keys = key + tl.where(key > masked, gap, 0) + tl.arange(0, KEYS)
-        dq = _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, SHAPE, MASKED=True)
-    store_tile(DQ, row_offsets(rows, head, SHAPE), valid, dq * scale, SHAPE)
+        dq = _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS, MASKED=True)
+    store_tile(DQ, row_offsets(rows, head, HEADS), valid, dq * scale, HEADS)
 
 
 @triton.jit
-def _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, SHAPE: tl.constexpr, MASKED: tl.constexpr):
+def _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
     q, dout, lse, delta, tokens = queries
-    offsets = key_offsets(keys, head, SHAPE)
-    k, v = load_tile(K, offsets, keys < length, SHAPE, MASKED), load_tile(V, offsets, keys < length, SHAPE, MASKED)
+    offsets = key_offsets(keys, head, HEADS)
+    k, v = load_tile(K, offsets, keys < length, HEADS, MASKED), load_tile(V, offsets, keys < length, HEADS, MASKED)
     scores, dweights = product(q, tl.trans(k)), product(dout, tl.trans(v))
+    scores, slope = capped(scores, HEADS[4])
     weights = tl.exp2(scores * log2_scale - lse[:, None])
     if MASKED:
         until = tl.load(Until + keys, mask=keys < length, other=0)
         weights = tl.where((keys[None, :] <= tokens[:, None]) & (tokens[:, None] < until[None, :]), weights, 0.0)
-    return product((weights * (dweights - delta[:, None])).to(k.dtype), k, dq)
+    return product((slope * weights * (dweights - delta[:, None])).to(k.dtype), k, dq)
 
 
 @triton.jit
 def _key_gradient(
     Q, K, V, DOut, Lse, Delta, DK, DV, Until, length, scale, log2_scale,
-    SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    GROUP: tl.constexpr = SHAPE[1]
+    GROUP: tl.constexpr = HEADS[1]
     first, head = tl.program_id(0) * KEYS, tl.program_id(1)
     keys = first + tl.arange(0, KEYS)
     valid = keys < length
     until = tl.load(Until + keys, mask=valid, other=0)
-    k = load_tile(K, key_offsets(keys, head, SHAPE), valid, SHAPE)
-    v = load_tile(V, key_offsets(keys, head, SHAPE), valid, SHAPE)
+    k = load_tile(K, key_offsets(keys, head, HEADS), valid, HEADS)
+    v = load_tile(V, key_offsets(keys, head, HEADS), valid, HEADS)
 
     # The rows from `clear` on, `gap` of them, see every key of the tile. Those before and after need the mask.
     clear = first * GROUP + (KEYS * GROUP + ROWS - 1) // ROWS * ROWS
     gap = tl.maximum(tl.min(until) * GROUP - clear, 0) // ROWS * ROWS
     queries = Q, DOut, Lse + head * length * GROUP, Delta + head * length * GROUP
     tile = k, v, keys * GROUP, until * GROUP
-    grads = tl.zeros([KEYS, SHAPE[3]], tl.float32), tl.zeros([KEYS, SHAPE[3]], tl.float32)
+    grads = tl.zeros([KEYS, HEADS[3]], tl.float32), tl.zeros([KEYS, HEADS[3]], tl.float32)
     for row in range(first * GROUP, tl.max(until) * GROUP - gap, ROWS):
         rows = row + tl.where(row >= clear, gap, 0) + tl.arange(0, ROWS)
-        grads = _visit_rows(grads, tile, queries, rows, head, length, log2_scale, SHAPE, MASKED=True)
+        grads = _visit_rows(grads, tile, queries, rows, head, length, log2_scale, HEADS, MASKED=True)
     for row in range(clear, clear + gap, ROWS):
         rows = row + tl.arange(0, ROWS)
-        grads = _visit_rows(grads, tile, queries, rows, head, length, log2_scale, SHAPE, MASKED=False)
-    store_tile(DK, key_offsets(keys, head, SHAPE), valid, grads[0] * scale, SHAPE)
-    store_tile(DV, key_offsets(keys, head, SHAPE), valid, grads[1], SHAPE)
+        grads = _visit_rows(grads, tile, queries, rows, head, length, log2_scale, HEADS, MASKED=False)
+    store_tile(DK, key_offsets(keys, head, HEADS), valid, grads[0] * scale, HEADS)
+    store_tile(DV, key_offsets(keys, head, HEADS), valid, grads[1], HEADS)
 
 
 @triton.jit
-def _visit_rows(grads, tile, queries, rows, head, length, log2_scale, SHAPE: tl.constexpr, MASKED: tl.constexpr):
+def _visit_rows(grads, tile, queries, rows, head, length, log2_scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
     """Works on transposed (KEYS, ROWS) tiles, which are the left operands of the two gradients' products."""
     dk, dv = grads
     k, v, first_row, end_row = tile
     Q, DOut, Lse, Delta = queries
-    offsets, valid = row_offsets(rows, head, SHAPE), rows < length * SHAPE[1]
-    q, dout = load_tile(Q, offsets, valid, SHAPE, MASKED), load_tile(DOut, offsets, valid, SHAPE, MASKED)
+    offsets, valid = row_offsets(rows, head, HEADS), rows < length * HEADS[1]
+    q, dout = load_tile(Q, offsets, valid, HEADS, MASKED), load_tile(DOut, offsets, valid, HEADS, MASKED)
     if MASKED:
         lse, delta = tl.load(Lse + rows, mask=valid, other=0.0), tl.load(Delta + rows, mask=valid, other=0.0)
     else:
         lse, delta = tl.load(Lse + rows), tl.load(Delta + rows)
     scores, dweights = product(k, tl.trans(q)), product(v, tl.trans(dout))
+    scores, slope = capped(scores, HEADS[4])
     weights = tl.exp2(scores * log2_scale - lse[None, :])
     if MASKED:
         weights = tl.where((first_row[:, None] <= rows[None, :]) & (rows[None, :] < end_row[:, None]), weights, 0.0)
     dv = product(weights.to(q.dtype), dout, dv)
-    return product((weights * (dweights - delta[None, :])).to(q.dtype), q, dk), dv
+    return product((slope * weights * (dweights - delta[None, :])).to(q.dtype), q, dk), dv

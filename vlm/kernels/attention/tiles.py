@@ -15,6 +15,15 @@ from torch import Tensor
 LOG2_E = 1.4426950408889634
 
 
+class Task(NamedTuple):
+    """All that a kernel needs besides the tensors that have gradients."""
+
+    visible_until: Tensor
+    group_start: Tensor
+    scale: float
+    cap: float
+
+
 class Tile(NamedTuple):
     ROWS: int
     KEYS: int
@@ -46,18 +55,19 @@ def tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
     return MEDIUM
 
 
-def shape_of(q: Tensor, k: Tensor) -> tuple[tl.constexpr, ...]:
-    """The kernels' SHAPE: key heads, query heads for each, the head size, and that size as a tile's width."""
+def head_constants(q: Tensor, k: Tensor, task: Task) -> tuple[tl.constexpr, ...]:
+    """The kernels' HEADS: key heads, query heads for each, the head size, that size as a tile's width, and the cap
+    on scores before they are scaled."""
     sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], max(16, triton.next_power_of_2(q.shape[2]))
-    return tuple(map(tl.constexpr, sizes))
+    return tuple(map(tl.constexpr, (*sizes, task.cap / task.scale)))
 
 
-def plan_keys(visible_until: Tensor, group_start: Tensor, group: int, tile: Tile) -> Tensor:
+def plan_keys(q: Tensor, k: Tensor, task: Task, tile: Tile) -> Tensor:
     """For each tile of rows, (start, masked, gap): keys from `start` to `masked` need no mask, and after the
     first masked tile come `gap` keys that no row sees, which are other continuations of a shared prefix."""
-    length = len(visible_until)
-    plan = visible_until.new_empty(triton.cdiv(length * group, tile.ROWS), 3)
-    _plan_keys[(len(plan),)](visible_until, group_start, plan, length, group, tile.ROWS, tile.KEYS)
+    length, group = len(q), q.shape[1] // k.shape[1]
+    plan = task.visible_until.new_empty(triton.cdiv(length * group, tile.ROWS), 3)
+    _plan_keys[(len(plan),)](task.visible_until, task.group_start, plan, length, group, tile.ROWS, tile.KEYS)
     return plan
 
 
@@ -81,36 +91,46 @@ def _plan_keys(Until, GroupStart, Plan, length, GROUP: tl.constexpr, ROWS: tl.co
 
 
 @triton.jit
-def row_offsets(rows, head, SHAPE: tl.constexpr):
+def row_offsets(rows, head, HEADS: tl.constexpr):
     """Where rows of a key head lie in a contiguous (T, H, D) tensor."""
-    KV_HEADS: tl.constexpr = SHAPE[0]
-    GROUP: tl.constexpr = SHAPE[1]
+    KV_HEADS: tl.constexpr = HEADS[0]
+    GROUP: tl.constexpr = HEADS[1]
     rows = rows.to(tl.uint32)
-    return (((rows // GROUP) * KV_HEADS + head) * GROUP + rows % GROUP).to(tl.int64) * SHAPE[2]
+    return (((rows // GROUP) * KV_HEADS + head) * GROUP + rows % GROUP).to(tl.int64) * HEADS[2]
 
 
 @triton.jit
-def key_offsets(keys, head, SHAPE: tl.constexpr):
+def key_offsets(keys, head, HEADS: tl.constexpr):
     """Where keys lie in a contiguous (T, Hkv, D) tensor."""
-    return (keys * SHAPE[0] + head).to(tl.int64) * SHAPE[2]
+    return (keys * HEADS[0] + head).to(tl.int64) * HEADS[2]
 
 
 @triton.jit
-def load_tile(Base, offsets, valid, SHAPE: tl.constexpr, CHECKED: tl.constexpr = True):
-    columns = tl.arange(0, SHAPE[3])[None, :]
-    if CHECKED or SHAPE[2] != SHAPE[3]:
-        tile = tl.load(Base + offsets[:, None] + columns, mask=valid[:, None] & (columns < SHAPE[2]), other=0.0)
+def load_tile(Base, offsets, valid, HEADS: tl.constexpr, CHECKED: tl.constexpr = True):
+    columns = tl.arange(0, HEADS[3])[None, :]
+    if CHECKED or HEADS[2] != HEADS[3]:
+        tile = tl.load(Base + offsets[:, None] + columns, mask=valid[:, None] & (columns < HEADS[2]), other=0.0)
     else:
         tile = tl.load(Base + offsets[:, None] + columns)
     return tile
 
 
 @triton.jit
-def store_tile(Base, offsets, valid, tile, SHAPE: tl.constexpr):
-    columns = tl.arange(0, SHAPE[3])[None, :]
-    tl.store(Base + offsets[:, None] + columns, tile, mask=valid[:, None] & (columns < SHAPE[2]))
+def store_tile(Base, offsets, valid, tile, HEADS: tl.constexpr):
+    columns = tl.arange(0, HEADS[3])[None, :]
+    tl.store(Base + offsets[:, None] + columns, tile, mask=valid[:, None] & (columns < HEADS[2]))
 
 
 @triton.jit
 def product(a, b, total=None):
     return tl.dot(a, b, total, input_precision="ieee")  # fp32 means fp32; bf16 is not affected
+
+
+@triton.jit
+def capped(scores, CAP: tl.constexpr):
+    """CAP * tanh(scores / CAP) and its slope. A CAP of 0 compiles to nothing."""
+    slope = 1.0
+    if CAP != 0:
+        tanh = 2 * tl.sigmoid(scores * (2 / CAP)) - 1
+        scores, slope = tanh * CAP, 1 - tanh * tanh
+    return scores, slope
