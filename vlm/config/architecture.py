@@ -1,9 +1,9 @@
 """The shape of a model. Presets, recipes' mappings and Hugging Face configs all become these."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from vlm.config.section import Section
 
@@ -86,6 +86,40 @@ class MambaConfig(Section):
         return math.ceil(width / 16) if self.dt_rank == "auto" else self.dt_rank
 
 
+class DragonConfig(Section):
+    """Dragon's mixers: gated DeltaNet (g) and differential tensor-product attention (T)."""
+
+    delta_heads: PositiveInt | None = None
+    """g's heads. Default: `heads`."""
+    delta_head_dim: PositiveInt | None = None
+    """The width of g's values. Default: `head_dim`."""
+    delta_key_shrink: PositiveInt = 2
+    """How many times narrower g's queries and keys are than its values."""
+    noise_heads: PositiveInt | None = None
+    """How many of T's `heads` are subtracted from the others. Default: a quarter."""
+    attention_key_shrink: PositiveInt = 1
+    """How many times narrower T's queries and keys are than its values."""
+    tpa_rank: PositiveInt = 4
+    """The number of vectors from which T mixes a token's keys, and likewise its values."""
+    token_shift: bool = True
+    """Whether T blends in the previous token's keys and values."""
+    gate_attention: bool = True
+    """Whether T's output is gated, as g's is."""
+    gate_offset: float = 1.15
+    """Added to a gate before SiLU. The default makes the mean gate 1."""
+
+
+class UnitScaling(Section):
+    """The constants of unit-scaled μP. `train.lr` sets only the hidden matrices' rates."""
+
+    tau: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Each branch's share of the variance of the stream that it joins."""
+    embedding_lr: NonNegativeFloat = 2**-4
+    head_lr: NonNegativeFloat = 2**-6
+    other_lr: NonNegativeFloat = 2**-6
+    """Of gains, biases, convolutions and time scales."""
+
+
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": {"qkv_bias": True},
     "qwen3": {"qk_norm": True},
@@ -99,17 +133,37 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
         "tied": True,
     },
     "mamba": {"pattern": "m", "positions": "none", "tied": True, "residual_in_fp32": True},
+    "dragon": {"pattern": "gggT", "activation": "relu2", "centred_gains": True, "norm_eps": 1e-6, "init_std": 0.006},
 }
-MIXER_NAMES = {"a": "attention", "m": "Mamba-1"}
+MIXER_NAMES = {"a": "attention", "m": "Mamba-1", "g": "gated DeltaNet", "T": "differential tensor-product attention"}
+# Letters that mean something in the patterns of Dragon's authors.
+UNIMPLEMENTED_MIXERS = {
+    "w": "Dragon's own ordinary attention",
+    "f": "differential attention",
+    "t": "tensor-product attention",
+    "A": "differential latent attention",
+    "s": "DeepSeek sparse attention",
+    "n": "native sparse attention",
+    "c": "compressed convolutional attention",
+    "k": "Kimi delta attention",
+    "2": "Mamba-2",
+    "3": "Mamba-3",
+    "M": "Mamba-3 MIMO",
+    "p": "windowed recurrence",
+    "l": "DeltaNet beside ordinary attention",
+    "r": "DeltaNet beside attention that reuses keys and values",
+    "d": "DeltaNet beside differential attention",
+}
 
 
 class DecoderConfig(Section):
     """A stack of blocks, each a mixer and an optional MLP."""
 
-    family: Literal["llama", "mistral", "qwen2", "qwen3", "gpt2", "mamba"] = "llama"
+    family: Literal["llama", "mistral", "qwen2", "qwen3", "gpt2", "mamba", "dragon"] = "llama"
     """Sets the defaults below, and the architecture of an export."""
     width: PositiveInt
     layers: PositiveInt
+    """Default: the length of `pattern`, if that is given."""
     pattern: str = "a"
     """A letter for each block's mixer, repeated to fill `layers`."""
     vocab_size: int = 0
@@ -125,9 +179,11 @@ class DecoderConfig(Section):
     """Default: `width / heads`."""
     mlp_width: int = 0
     """0 leaves the MLP out."""
-    activation: Literal["swiglu"] | Activation = "swiglu"
+    activation: Literal["swiglu", "relu2"] | Activation = "swiglu"
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: PositiveFloat = 1e-5
+    centred_gains: bool = False
+    """Whether a norm's gain is 1 + γ, with γ starting at 0."""
     positions: Literal["rope", "learned", "none"] = "rope"
     max_positions: PositiveInt = 8192
     rope_theta: PositiveFloat = 10_000.0
@@ -140,8 +196,12 @@ class DecoderConfig(Section):
     qk_norm: bool = False
     residual_in_fp32: bool = False
     init_std: PositiveFloat = 0.02
-    """Of random weights. Those that write to the residual stream get init_std / √(2 · layers)."""
+    """Of random weights. Those that write to the residual stream get init_std / √(2 · layers), except in a Dragon."""
+    mup: bool = False
+    """Unit-scaled μP, under which a rate that was tuned on a narrow model suits a wide one."""
+    unit_scaling: UnitScaling = UnitScaling()
     mamba: MambaConfig = MambaConfig()
+    dragon: DragonConfig = DragonConfig()
 
     @property
     def mixers(self) -> str:
@@ -162,8 +222,16 @@ class DecoderConfig(Section):
         return self.head_dim or self.width // self.heads
 
     @property
+    def delta_head_width(self) -> int:
+        return self.dragon.delta_head_dim or self.head_width
+
+    @property
+    def noise_heads(self) -> int:
+        return self.dragon.noise_heads or max(self.heads // 4, 1)
+
+    @property
     def residual_init_std(self) -> float:
-        return self.init_std / math.sqrt(2 * self.layers)
+        return self.init_std if self.family == "dragon" else self.init_std / math.sqrt(2 * self.layers)
 
     @property
     def can_share_prefix(self) -> bool:
@@ -178,13 +246,36 @@ class DecoderConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_family_defaults(cls, values: Any) -> Any:
-        return {**FAMILY_DEFAULTS.get(str(values.get("family")), {}), **values} if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        depth = {"layers": len(str(values["pattern"])) or 1} if "pattern" in values else {}
+        return {**FAMILY_DEFAULTS.get(str(values.get("family")), {}), **depth, **values}
+
+    @model_validator(mode="after")
+    def _check_mixers(self) -> Self:
+        known = ", ".join(f"{letter} ({name})" for letter, name in MIXER_NAMES.items())
+        for letter in self.pattern:
+            if letter in UNIMPLEMENTED_MIXERS:
+                asked = f"{letter} ({UNIMPLEMENTED_MIXERS[letter]})"
+                raise ValueError(f"pattern {self.pattern!r} has {asked}, which is not implemented. Use {known}.")
+        if not self.pattern or set(self.pattern) - set(MIXER_NAMES):
+            raise ValueError(f"pattern {self.pattern!r} must be made of the letters {known}.")
+        if set(self.pattern) != set(self.mixers):
+            raise ValueError(f"layers ({self.layers}) cuts pattern {self.pattern!r} short. Raise it or leave it out.")
+        if "g" in self.pattern and self.delta_head_width % self.dragon.delta_key_shrink:
+            raise ValueError(f"dragon.delta_key_shrink must divide the width of g's heads, {self.delta_head_width}.")
+        if "T" in self.pattern and self.head_width % (2 * self.dragon.attention_key_shrink):
+            raise ValueError(f"twice dragon.attention_key_shrink must divide T's head width, {self.head_width}.")
+        if "T" in self.pattern and (self.heads % self.noise_heads or self.heads == self.noise_heads):
+            raise ValueError(
+                f"T needs heads ({self.heads}) to be two or more whole times dragon.noise_heads ({self.noise_heads})."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.pattern or set(self.pattern) - set(MIXER_NAMES):
-            known = ", ".join(f"{letter} ({name})" for letter, name in MIXER_NAMES.items())
-            raise ValueError(f"pattern {self.pattern!r} must be made of the letters {known}.")
+        if self.mup and self.tied:
+            raise ValueError("under mup the embedding and the head have different rates, so set tied: false.")
         if self.heads % self.key_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.key_heads}).")
         if self.head_dim is None and self.width % self.heads:

@@ -11,9 +11,12 @@ from vlm.config.architecture import DecoderConfig
 from vlm.kernels.activations import activate
 from vlm.language.attention import Attention
 from vlm.language.context import Context
+from vlm.language.dragon.delta_net import DeltaNet
+from vlm.language.dragon.differential import DifferentialAttention
 from vlm.language.mamba import Mamba
+from vlm.language.parametrisation import Residual, stream_norm
 from vlm.parallel.initializers import normal
-from vlm.parallel.layers import Linear, Norm
+from vlm.parallel.layers import Linear
 from vlm.parallel.tensor import TensorParallel
 
 
@@ -30,6 +33,8 @@ class Mixer(Protocol):
 MIXERS: dict[str, Callable[[DecoderConfig, int, TensorParallel], Mixer]] = {
     "a": Attention,
     "m": Mamba,
+    "g": DeltaNet,
+    "T": DifferentialAttention,
 }
 
 
@@ -54,11 +59,12 @@ class Block(nn.Module):
         super().__init__()
         self.tp = tp
         self.recompute = False
-        self.mixer_norm = Norm(config.norm, config.width, config.norm_eps, tp)
+        self.join = Residual.of(config)
+        self.mixer_norm = stream_norm(config, tp, index)
         self.mixer = MIXERS[config.mixers[index]](config, index, tp)
         self.mlp: MLP | None = None
         if config.mlp_width:
-            self.mlp_norm = Norm(config.norm, config.width, config.norm_eps, tp)
+            self.mlp_norm = stream_norm(config, tp, index)
             self.mlp = MLP(config, tp)
 
     def forward(self, x: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
@@ -71,7 +77,7 @@ class Block(nn.Module):
         mixed = self.mixer(self.tp.enter(self.mixer_norm(x)), context)
         if rows is not None:
             x, mixed = x.index_select(0, rows), mixed.index_select(0, rows)
-        x = x + self.mixer.o_proj(mixed)
+        x = self.join(x, self.mixer.o_proj(mixed))
         if self.mlp is not None:
-            x = x + self.mlp(self.tp.enter(self.mlp_norm(x)))
+            x = self.join(x, self.mlp(self.tp.enter(self.mlp_norm(x))))
         return x

@@ -6,10 +6,10 @@ from vlm.batch import Boundaries
 from vlm.config.architecture import DecoderConfig
 from vlm.language.block import Block
 from vlm.language.context import Cache, Context
+from vlm.language.parametrisation import stream_norm, unit_scale
 from vlm.language.rope import rotation
 from vlm.language.vocabulary import Table
 from vlm.parallel.initializers import normal
-from vlm.parallel.layers import Norm
 from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import TensorParallel
 
@@ -26,9 +26,11 @@ class Decoder(nn.Module):
         # Keyed by index, so that a parameter has one name on every layout.
         self.blocks = nn.ModuleDict({str(index): Block(config, index, tp) for index in stage.blocks})
         if stage.last:
-            self.norm = Norm(config.norm, config.width, config.norm_eps, tp)
+            self.norm = stream_norm(config, tp)
         if stage.last and not config.tied:
             self.head = Table(config.vocabulary, config.width, init, tp)
+        if config.mup:
+            unit_scale(self, config)
 
     @property
     def output(self) -> Table:
@@ -50,7 +52,7 @@ class Decoder(nn.Module):
             x = self.tp.to_stream(x.float() if config.residual_in_fp32 else x)
 
         angles = None
-        if config.positions == "rope":
+        if config.positions == "rope" and "a" in config.pattern:
             angles = rotation(boundaries.positions, config.head_width, config.rope_theta, config.rope_scaling)
         context = Context(boundaries, angles, cache)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -111,11 +112,13 @@ class Norm(Layer):
         *,
         per_head: bool = False,
         centred: bool = False,
-        multiplier: float = 1.0,
+        multiplier: float | None = None,
     ) -> None:
         super().__init__(tp)
         self.kind, self.eps, self.per_head = kind, eps, per_head
-        self.centred, self.multiplier = centred, multiplier
+        self.centred = centred
+        # As a number, it would make torch.compile build a graph for every value.
+        self.multiplier = None if multiplier is None else torch.tensor(multiplier, device="cpu")
         self.declare("weight", Spec((width,), zeros if centred else ones))
         if kind == "layer":
             self.declare("bias", Spec((width,), zeros))
@@ -123,8 +126,8 @@ class Norm(Layer):
     def forward(self, x: Tensor) -> Tensor:
         replicated = self.tp.fan_out if self.per_head else self.tp.on_stream
         weight = replicated(local(self.weight))
-        # In bf16, 1 + γ would round a small γ away.
-        gain = (weight.float() + self.centred) * self.multiplier if self.centred or self.multiplier != 1 else weight
+        gain = weight.float() + 1 if self.centred else weight  # bf16 would round a small γ away
+        gain = gain if self.multiplier is None else gain * self.multiplier
         x = x.to(gain.dtype)
         if self.kind == "rms":
             return F.rms_norm(x, gain.shape, gain, self.eps).to(weight.dtype)

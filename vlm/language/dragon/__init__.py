@@ -1,0 +1,1 @@
+"""Dragon's two mixers: gated DeltaNet and differential tensor-product attention."""

@@ -1,0 +1,72 @@
+"""A few steps of the trainer's optimizer on one model, with the size of every module's output."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vlm.batch import Batch, Example
+from vlm.checkpoint.specs import drawn, fill_pieces
+from vlm.config.architecture import DecoderConfig, ModelConfig
+from vlm.config.recipe import TrainSection
+from vlm.data.packing import group_examples, pack
+from vlm.language.block import Block
+from vlm.language.vocabulary import Table
+from vlm.model import Model
+from vlm.parallel.layers import Linear
+from vlm.parallel.parameters import declared, materialize, pieces
+from vlm.train.coordinates.result import LOGITS
+from vlm.train.optimizer import AdamW
+
+RECOMPUTE_ABOVE = 1 << 24  # tokens × width × layers; that many take about 5 GB
+
+
+def random_batch(samples: int, length: int, vocabulary: int, seed: int) -> Batch:
+    rows = np.random.default_rng(seed).integers(vocabulary, size=(samples, length + 1))
+    return pack(group_examples([Example(row[:-1], row[1:]) for row in rows], share_prefix=False))
+
+
+def record_sizes(config: DecoderConfig, batch: Batch, lr: float, steps: int, seed: int) -> dict[str, list[float]]:
+    """By module, the mean absolute output in each step. The first comes before any update."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model, batch = Model(ModelConfig(language=config)), batch.to(device)
+    materialize(model, device)
+    tensors, decoder = declared(model), model.language
+    fill_pieces(pieces(model), drawn({name: each.spec for name, each in tensors.items()}, seed), "The model")
+    optimizer = AdamW(tensors, TrainSection(lr=lr))
+    for block in model.blocks():
+        block.recompute = len(batch.ids) * config.width * config.layers > RECOMPUTE_ABOVE
+
+    sizes: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
+        sizes[name] = (decoder.output.logits(output) if module is decoder else output).abs().mean()
+
+    for name, module in decoder.named_modules():
+        if module is decoder or isinstance(module, Table | Block | Linear):
+            module.register_forward_hook(partial(record, name or LOGITS))
+
+    history = []
+    with _tensor_cores(device):
+        for step in range(1, steps + 1):
+            loss = model(batch) / len(batch.targets)
+            history.append(torch.stack(list(sizes.values())))
+            if step < steps:
+                loss.backward()
+                optimizer.step(step, rate_factor=1.0, grad_scale=torch.ones(()))
+    return dict(zip(sizes, torch.stack(history, dim=1).tolist(), strict=True))
+
+
+@contextmanager
+def _tensor_cores(device: torch.device) -> Iterator[None]:
+    """TF32 is several times faster on a GPU, and its rounding is far below what a slope can show."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
