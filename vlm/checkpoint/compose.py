@@ -87,6 +87,9 @@ def _settings(
     sources[part] = _open_base(part, base)
     if (config := getattr(sources[part].parts, part)) is None:
         raise InputError(f"model.{part}: {base} has no {NOUNS[part]}. Name a model that has one.")
+    for key in ("mup", "centred_gains"):
+        if hasattr(config, key) and changes.get(key, getattr(config, key)) != getattr(config, key):
+            raise InputError(f"model.{part}.{key} would change what the weights of {base} compute. Remove it.")
     return _overlay(config.model_dump(), changes)
 
 

@@ -60,6 +60,13 @@ def transposed(matrix: LazyTensor) -> LazyTensor:
     return LazyTensor(matrix.shape[::-1], matrix.dtype, lambda region: matrix.read(region[::-1]).T)
 
 
+def times(tensor: LazyTensor, factor: float) -> LazyTensor:
+    """In fp32, unless the factor is 1."""
+    if factor == 1:
+        return tensor
+    return LazyTensor(tensor.shape, torch.float32, lambda region: tensor.read(region).float() * factor)
+
+
 def rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
     def fetch(region: Region) -> Tensor:
         return tensor.read((slice(start + region[0].start, start + region[0].stop), *region[1:]))

@@ -9,7 +9,7 @@ import torch
 from vlm.batch import Dataset
 from vlm.checkpoint.blueprint import Blueprint, resolve_model
 from vlm.config.architecture import DecoderConfig
-from vlm.config.recipe import ParallelSection, Recipe
+from vlm.config.recipe import ParallelSection, Recipe, TrainSection
 from vlm.console import log
 from vlm.data.dataset import open_dataset
 from vlm.data.text import is_text
@@ -39,7 +39,7 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     recipe = _resolve_training(recipe.replace(parallel=layout), blueprint)
     if not any(outline(recipe, blueprint).count_parameters(trainable=True).values()):
         raise InputError(
-            f"Nothing would train with train.freeze={recipe.train.freeze}. Freeze less, or add train.lora."
+            f"train.freeze={recipe.train.freeze} leaves nothing to train. Freeze less, or use LoRA."
         )
 
     processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
@@ -94,15 +94,25 @@ def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
             raise InputError(f"train.no_decay: {pattern!r} is not a regular expression ({error}).") from None
 
     # A new projector has to catch up before the decoder learns to do without it, and a pretrained tower is fragile.
-    projector_lr, vision_lr = train.lr, train.lr
+    lr = _ordinary_rate(train) if blueprint.config.language.mup else train.lr
+    projector_lr, vision_lr = lr, lr
     if blueprint.config.vision is not None:
         if blueprint.is_new("projector"):
-            projector_lr = max(train.lr, min(10 * train.lr, NEW_PROJECTOR_LR))
+            projector_lr = max(lr, min(10 * lr, NEW_PROJECTOR_LR))
         if not blueprint.is_new("vision") and not (train.lora and "vision" in train.lora.parts):
-            vision_lr = train.lr / 10
+            vision_lr = lr / 10
     train = train.replace(
         precision=precision,
         projector_lr=projector_lr if train.projector_lr is None else train.projector_lr,
         vision_lr=vision_lr if train.vision_lr is None else train.vision_lr,
     )
     return recipe.replace(train=train)
+
+
+def _ordinary_rate(train: TrainSection) -> float:
+    """Under μP the recipe's rate and decay have other units, and the rate would wreck a tower or a projector."""
+    if 0 < train.lr < 0.005:
+        log.warning(f"Under mup, train.lr={train.lr} leaves the hidden matrices almost still. Try 0.25.")
+    if train.weight_decay > 0.005:
+        log.warning(f"Under mup, train.weight_decay={train.weight_decay} is the share lost in every step. Try 1e-4.")
+    return TrainSection().lr

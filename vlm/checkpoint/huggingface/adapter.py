@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vlm.checkpoint.blueprint import Blueprint
+from vlm.checkpoint.huggingface.decoders import write_decoder
 from vlm.checkpoint.huggingface.family import Place
 from vlm.checkpoint.huggingface.naming import module_naming
 from vlm.checkpoint.huggingface.write import model_type_of, write_model
@@ -27,6 +28,9 @@ def write_adapter(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None,
     """Where no model of transformers is what the adapters sit on, that base is written beside them."""
     lora, weights = blueprint.lora, blueprint.weights
     assert lora is not None
+    if blueprint.config.language.mup:
+        raise InputError("peft has no place for the multipliers of mup. Export without --adapter, which merges.")
+    write_decoder(blueprint.config.language)  # refuses a decoder that transformers lacks
     naming = module_naming(blueprint.config, model_type_of(blueprint))
     has_stock_base = blueprint.origin.is_stock and blueprint.trained_parts <= {"projector"}
     if has_stock_base:

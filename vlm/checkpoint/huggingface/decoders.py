@@ -91,7 +91,7 @@ DECODERS = {
             "mamba.dt_init_floor": "time_step_floor",
             "mamba.conv_bias": "use_conv_bias",
             "mamba.bias": "use_bias",
-            "mamba.rescale_prenorm_residual": "rescale_prenorm_residual",
+            # Not rescale_prenorm_residual: with that set, transformers shrinks out_proj again at every load.
         },
         fixed={"hidden_act": "silu"},
         names={
@@ -120,6 +120,8 @@ def read_decoder(theirs: Any, where: str) -> DecoderConfig:
     ours = DECODERS[theirs.model_type].read_settings(theirs, where)
     if ours.get("mlp_width", 0) is None:
         ours["mlp_width"] = 4 * ours["width"]
+    if ours.get("head_dim", 0) is None:
+        ours["head_dim"] = ours["width"] // ours["heads"]
     if rope := getattr(theirs, "rope_parameters", None):
         ours |= _read_rope(rope, where)
     return DecoderConfig.parse({"family": theirs.model_type, **ours}, where)
@@ -138,7 +140,7 @@ def _read_rope(rope: dict[str, Any], where: str) -> dict[str, Any]:
 def write_decoder(config: DecoderConfig) -> dict[str, Any]:
     """The entries of config.json. It is read back, so that whatever transformers cannot express is named."""
     if config.family not in DECODERS:
-        raise _inexpressible(config, f"family: {config.family}")
+        raise _inexpressible(config)
     theirs = {"model_type": config.family, **DECODERS[config.family].write_settings(_spelled_out(config))}
     if config.positions == "rope":
         # Every version of transformers reads these two keys; only the newer ones read rope_parameters.
@@ -153,7 +155,7 @@ def write_decoder(config: DecoderConfig) -> dict[str, Any]:
     if "mlp_width" in DECODERS[config.family].keys and not config.mlp_width:
         lost.append("mlp_width: 0")
     if lost:
-        raise _inexpressible(config, ", ".join(lost))
+        raise _inexpressible(config, f" with {', '.join(lost)}")
     return theirs
 
 
@@ -166,7 +168,7 @@ def _spelled_out(config: DecoderConfig) -> dict[str, Any]:
 def _computation(config: DecoderConfig) -> dict[str, Any]:
     """The settings that decide what given weights compute."""
     values = _spelled_out(config) | {"pattern": config.mixers}
-    idle = {"vocab_multiple", "init_std", "residual_in_fp32", "mamba"}
+    idle = {"vocab_multiple", "init_std", "residual_in_fp32", "mamba", "dragon", "unit_scaling"}
     if "a" not in config.mixers:
         idle |= {"heads", "kv_heads", "head_dim", "qkv_bias", "out_bias", "qk_norm", "sliding_window"}
     if config.positions != "rope":
@@ -176,8 +178,8 @@ def _computation(config: DecoderConfig) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in idle}
 
 
-def _inexpressible(config: DecoderConfig, settings: str) -> InputError:
+def _inexpressible(config: DecoderConfig, settings: str = "") -> InputError:
     return InputError(
-        f"transformers has no {config.family} model with {settings}, so this one cannot be exported. "
+        f"transformers has no {config.family} model{settings}, so this one cannot be exported. "
         "vlm chat, vlm eval and model.pretrained take its folder as it is."
     )

@@ -9,12 +9,14 @@ from vlm.checkpoint.blueprint import Blueprint
 from vlm.checkpoint.huggingface.composites import COMPOSITES, write_composite
 from vlm.checkpoint.huggingface.decoders import DECODERS, write_decoder
 from vlm.checkpoint.huggingface.naming import file_naming
-from vlm.checkpoint.lazy import Weights, computed
+from vlm.checkpoint.lazy import Weights, computed, times
 from vlm.checkpoint.saved import save_processor
 from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD
 from vlm.checkpoint.tensor_files import write_json, write_shards
 from vlm.config.architecture import ModelConfig, ProjectorConfig
 from vlm.console import warn_once
+from vlm.language.parametrisation import folding_factors
+from vlm.model import Model
 
 
 def model_type_of(blueprint: Blueprint) -> str:
@@ -58,6 +60,10 @@ def _settings(blueprint: Blueprint, config: ModelConfig, model_type: str, weight
 
 def _in_their_form(config: ModelConfig, weights: Weights) -> tuple[ModelConfig, Weights]:
     """The same function, with nothing that their classes have no place for."""
+    if config.language.mup:
+        factors = folding_factors(Model(config).language, config.language)
+        weights = {name: times(each, factors.get(name.removeprefix("language."), 1)) for name, each in weights.items()}
+        config = config.replace(language=config.language.replace(mup=False))
     if config.vision is None or config.projector is None:
         return config, weights
     vision, projector, language = config.vision, config.projector, config.language
