@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vlm.checkpoint.lazy import LazyTensor, Region, Weights
 from vlm.console import progress
-from vlm.errors import InputError
+from vlm.errors import InputError, RunError
 
 SHARD_BYTES = 2**30  # what a writer holds at once, unless one tensor is larger
 SAMPLE_BYTES = 2**17  # of each tensor, for a fingerprint
@@ -65,8 +65,11 @@ def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
 
 def _fetch(path: Path, name: str, region: Region) -> Tensor:
     # Mapping the file anew for each read lets go of its pages together with the slab.
-    with safe_open(path, "pt") as file:
-        return file.get_slice(name)[region] if region else file.get_tensor(name)
+    try:
+        with safe_open(path, "pt") as file:
+            return file.get_slice(name)[region] if region else file.get_tensor(name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{path} was changed or removed while it was being read ({error}). Try again.") from None
 
 
 def fingerprint(tensors: Weights) -> str:

@@ -18,9 +18,12 @@ from vlm.files import write_text
 
 HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 COMMIT = re.compile(r"[0-9a-f]{40}")
-SETTINGS = re.compile(r"[^/]+\.(json|jinja|model)|merges\.txt|vocab\.txt")
+SETTINGS = re.compile(
+    r"(\w*config|chat_template|tokenizer|special_tokens_map|added_tokens|vocab|model\.safetensors\.index)\.json"
+    r"|chat_template\.jinja|(merges|vocab)\.txt|[^/]+\.model"
+)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-SECONDS_FOR_AN_ANSWER = 10
+PATIENCE, PATIENCE_WITH_A_COPY = 20, 3  # seconds for the hub to answer
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,13 @@ def open_repository(name: str) -> Repository:
 @cache
 def _ask_hub(repository: str, revision: str) -> tuple[str, frozenset[str]] | None:
     """The revision's commit and files, or None when the hub does not answer."""
+    has_copy = _cached_snapshot(repository, revision) is not None
     try:
-        info = model_info(repository, revision=revision, timeout=SECONDS_FOR_AN_ANSWER)
+        info = model_info(repository, revision=revision, timeout=PATIENCE_WITH_A_COPY if has_copy else PATIENCE)
     except RevisionNotFoundError:
         raise InputError(f"{repository} has no revision {revision}. Check what follows the @.") from None
     except Exception as error:  # each version of the client has its own network errors
-        if _is_refusal(error) and _cached_snapshot(repository, revision) is None:
+        if _is_refusal(error) and not has_copy:
             raise InputError(
                 f"{repository} is neither a folder nor a model that the hub shows you. "
                 "Check the spelling, and for a private model run `hf auth login`."
