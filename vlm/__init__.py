@@ -11,6 +11,7 @@ _HOMES = {
     "RunError": "vlm.errors",
     "Sampling": "vlm.generate",
     "chat": "vlm.dialogue",
+    "check_data": "vlm.check",
     "coord_check": "vlm.train.coordinates",
     "count_parameters": "vlm.train",
     "evaluate_model": "vlm.evaluate.run",

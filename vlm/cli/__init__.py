@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 
 from vlm.cli.chat import chat
+from vlm.cli.check import check
 from vlm.cli.coord_check import coord_check
 from vlm.cli.demo import demo
 from vlm.cli.eval import evaluate
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo)
+app.command()(check)
 app.command()(train)
 app.command()(verify)
 app.command("eval")(evaluate)

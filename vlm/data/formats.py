@@ -119,6 +119,8 @@ def _message(fields: Fields, folder: Path) -> _Draft:
     if role not in ROLES:
         raise RowError(f"the role {speaker!r:.40} is unknown. Use system, user or assistant.")
     content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
+    if ROLES[role] == "user" and _is_empty(content):
+        raise RowError("a question is empty. Fill it in, or remove the turn.")
     return _Draft(ROLES[role], _parts(content, folder), ROLES[role] != "assistant" or _is_supervised(fields))
 
 

@@ -54,12 +54,15 @@ class Corpus:
         )
 
     def example(self, row: int) -> Example:
-        file, index = self.locate(row)
-        origin = f"{file.rows.name}, row {index + 1}"
+        origin = self.origin(row)
         try:
             return replace(self.encode(self.conversation(row), self.data.max_length), origin=origin)
         except RowError as error:
             raise RowError(f"{origin}: {error}") from None
+
+    def origin(self, row: int) -> str:
+        file, index = self.locate(row)
+        return f"{file.rows.name}, row {index + 1}"
 
     def problem(self, row: int, reason: str) -> Problem:
         file, index = self.locate(row)
@@ -79,6 +82,8 @@ def _open(source: Source, data: DataSection) -> Iterator[DataFile]:
         warn_once(f"{source.path} is read whole, with {held_out[0]}. To leave that out, name a file or a glob.")
     wanted = max(round(total * source.fraction), 1)
     for rows in files:
+        if not len(rows):
+            warn_once(f"{rows.name} has no rows.")
         count = min(len(rows), wanted)
         wanted -= count
         yield DataFile(rows, count, Path(folder).absolute() if folder else rows.folder, source.weight)

@@ -8,7 +8,7 @@ import numpy as np
 
 from vlm.batch import Example
 from vlm.config.recipe import Recipe
-from vlm.console import log, warn_once
+from vlm.console import log
 from vlm.data.instructions.corpus import Corpus
 from vlm.data.instructions.decoding import decode_images
 from vlm.data.instructions.sampler import Sampler, hold_out
@@ -101,6 +101,13 @@ class InstructionDataset:
             return "data.valid_fraction can hold nothing out with each image on one side. Add rows, or set it to 0."
         return None
 
+    @property
+    def unused_tower(self) -> str | None:
+        """A warning, since the images may be in a column that was not recognised."""
+        if self.corpus.processor.image_token_id is None or len(self.survey.images) or not len(self.train_rows):
+            return None
+        return "The model has a tower, but no row has an image. Images go in a column named `image` or `images`."
+
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         usable = np.flatnonzero(self.survey.rows["length"])
         held = usable >= self.corpus.first_valid
@@ -136,6 +143,6 @@ def open_instructions(recipe: Recipe, processor: Processor) -> InstructionDatase
         log.warning(f"Dropping {len(too_long):,} of {total:,} rows that do not fit data.max_length:{listed(too_long)}")
     if shortened := len(dataset.shortened):
         log.warning(f"{shortened:,} of {total:,} rows lose their last turns to data.max_length={data.max_length}.")
-    if processor.image_token_id is not None and not len(dataset.survey.images):
-        warn_once("The model has a tower, but no row has an image. Images go in a column named `image` or `images`.")
+    if dataset.unused_tower:
+        log.warning(dataset.unused_tower)
     return dataset

@@ -22,10 +22,11 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_UTF8_LATIN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
-# Other code pages, read as Windows-1252, give unassigned bytes, runs of accents, or symbols inside words.
+_UTF8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+# Other code pages, read as Windows-1252, give runs of accents, or symbols and capitals inside words.
 _NOT_WESTERN = re.compile(
-    r"\ufffd|[^\x00-\x7f\xa0«»‘’“”„–—…]{4}|[À-ÿ]{3}|[a-z][ƒ†‡ˆ‰˜¡¢¤¥¦§¨¬¯¶¸¹³¼½¾¿‚‹›ŠŒŽŸÀ-ÖØ-Þ][a-z]"
+    r"[^\x00-\x7f\xa0«»‘’“”„–—…]{4,}|[À-ÿ]{3,}|(?<![A-Za-z])[À-Þ][¡-ÿ](?![A-Za-z])"
+    r"|[a-z][ƒ†‡ˆ‰˜¡¢¤¥¦§¨¬¯¶¸¹³¼½¾¿‚‹›ŠŒŽŸÀ-ÖØ-Þ][a-z]"
 )
 _REMEDY = "Save it as UTF-8, or name its encoding with data.encoding, such as cp1252, cp1251, gb18030 or shift_jis."
 
@@ -78,7 +79,9 @@ def detect_encoding(path: Path, declared: str | None = None, name: Path | None =
             return "utf-16-le" if odd > even else "utf-16-be"
         if _is_utf8(path):
             return "utf-8"
-        example = _western_example(path, name)
+        is_western, example = _judge_as_western(path)
+    if not is_western:
+        raise InputError(f"{name} is not UTF-8, and as Windows-1252 it would read {example!r}. {_REMEDY}")
     warn_once(f"{name} is not UTF-8, so it is read as Windows-1252. If {example!r} looks wrong, set data.encoding.")
     return "cp1252"
 
@@ -97,35 +100,33 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 
 def _is_utf8(path: Path) -> bool:
+    """Whether the file is UTF-8, or was until some bytes were damaged or typed in another editor."""
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    good = bad = latin = 0  # bytes outside ASCII that are UTF-8, and that are not; sequences typical of UTF-8
+    size = good = plain = 0  # bytes: all, those that decode, and those that are ASCII
+    has_accents = False
     for block in _blocks(path):
-        held = len(decoder.getstate()[0])
         text = decoder.decode(block)
-        decoded = len(text.encode())
-        bad += held + len(block) - decoded - len(decoder.getstate()[0])
-        good += decoded - len(text.encode("ascii", "ignore"))
-        latin = latin or (not text.isascii() and bool(_UTF8_LATIN.search(block)))
-    bad += len(decoder.getstate()[0])
-    # Double-byte code pages spell some UTF-8 by chance, and Windows-1252 next to never spells an accented letter.
-    return good >= 2 * bad or (bool(latin) and not any(_NOT_WESTERN.search(text) for text in _as_western(path, True)))
+        size, good, plain = size + len(block), good + len(text.encode()), plain + len(text.encode("ascii", "ignore"))
+        has_accents = has_accents or (not text.isascii() and bool(_UTF8_ACCENT.search(block)))
+    # Double-byte code pages spell some UTF-8 by chance, but Windows-1252 next to never spells an accented letter.
+    return good - plain >= 2 * (size - good) or (has_accents and _judge_as_western(path)[0])
 
 
-def _as_western(path: Path, without_utf8: bool = False) -> Iterator[str]:
+def _judge_as_western(path: Path) -> tuple[bool, str]:
+    """Whether the file looks right as Windows-1252, and a passage that shows it."""
+    accents = oddities = 0
+    fair = odd = ""
     for block in _blocks(path):
-        yield (_UTF8_LATIN.sub(b" ", block) if without_utf8 else block).decode("cp1252", "replace")
-
-
-def _western_example(path: Path, name: Path) -> str:
-    """A passage outside ASCII as Windows-1252 reads it. Refuses a file that does not look like Western text."""
-    example = ""
-    for text in _as_western(path):
-        if odd := _NOT_WESTERN.search(text):
-            raise InputError(f"{name} is not UTF-8, and as Windows-1252 it would read {_around(odd)!r}. {_REMEDY}")
-        if not example and (accent := re.search(r"[^\x00-\x7f]", text)):
-            example = _around(accent)
-    return example
+        text = block.decode("cp1252", "replace")
+        if unassigned := re.search("\ufffd", text):
+            return False, _around(unassigned)
+        accents += len(text) - len(text.encode("ascii", "ignore"))
+        for match in _NOT_WESTERN.finditer(text):
+            oddities, odd = oddities + len(match[0]), odd or _around(match)
+        if not fair and (accent := re.search(r"[^\x00-\x7f]", text)):
+            fair = _around(accent)
+    return (True, fair) if 2 * oddities <= accents else (False, odd)
 
 
 def _around(match: re.Match[str]) -> str:
-    return match.string[max(match.start() - 12, 0) : match.end() + 12]
+    return match.string[max(match.start() - 12, 0) : match.start() + 24]

@@ -152,9 +152,10 @@ def _is_lines(path: Path) -> bool:
         return False
     try:
         _SKIMMER.decode(lines[0].removesuffix(","))
-    except (ValueError, RecursionError):
-        whole = sum(line.startswith("{") and line.endswith("}") for line in lines)
-        return len(lines) == 1 or (lines[0] != "{" and 2 * whole >= len(lines))
+    except (ValueError, RecursionError) as error:
+        if len(lines) == 1:  # a row longer than the head, unless more values follow on its line
+            return not str(error).startswith("Extra data")
+        return lines[0] != "{" and 2 * sum(line.startswith("{") and line.endswith("}") for line in lines) >= len(lines)
     return True
 
 

@@ -60,7 +60,7 @@ def table_rows(records: Iterable[Record], header: Header, name: str) -> Iterator
             yield cells
         elif cells == header.cells and header.width > 1:
             warn_once(f"{name} repeats its header further down. Those lines are not rows.")
-        elif not _blank(cells):
+        elif not _blank(cells) and cells != ["```"]:  # the end of a table copied from Markdown
             yield {column: cells[index] if index < len(cells) else "" for index, column in columns.items()}
 
 

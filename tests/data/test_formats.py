@@ -1,0 +1,124 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from vlm.config.presets import ROOT
+from vlm.data.formats import read_conversation
+from vlm.data.rows import list_files, open_file
+from vlm.errors import RowError
+
+
+def read(row, **options):
+    """A conversation in one line: roles by their initial, images in braces, `~` for context only."""
+
+    def written(part):
+        return part if isinstance(part, str) else f"{{{part.content.name}}}"
+
+    turns = read_conversation(row, Path("/nowhere"), **options).turns
+    return " | ".join(
+        f"{turn.role[0]}{':' if turn.supervised else '~'}{''.join(map(written, turn.parts))}" for turn in turns
+    )
+
+
+def chat(*texts, **keys):
+    roles = ["user", "assistant"] * len(texts)
+    return {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)], **keys}
+
+
+def llava(*turns):
+    return {"conversations": [{"from": role, "value": text, **dict(*keys)} for role, text, *keys in turns]}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (chat("Q", "A", image="a.png"), "u:{a.png}Q | a:A"),
+        (chat("Q\n<image>", "A", image=["a.png"]), "u:Q{a.png} | a:A"),
+        (chat("Q", "A", "<image>\nR <image>", "B", images=["a", "b"]), "u:Q | a:A | u:{a}R {b} | a:B"),
+        (chat("Q", "SVG has <image>.", image="a.png"), "u:{a.png}Q | a:SVG has <image>."),
+        (chat([{"type": "image", "image": "a"}, {"type": "text", "text": "<image>?"}], "A"), "u:{a}<image>? | a:A"),
+        (chat([{"type": "image", "text": None, "image_url": {"url": None}}], "A", images=["a"]), "u:{a} | a:A"),
+        (chat("Q", "A", image=None, images=[], videos=[], tools="[]", source="stray"), "u:Q | a:A"),
+        (chat("Q", 0, system="S"), "s:S | u:Q | a:0"),
+        (llava(("developer", "S"), ("Human ", "Q"), ("bot", " A")), "s:S | u:Q | a: A"),
+        (llava(("human", "Q"), ("gpt", "A", {"weight": 0}), ("human", "R"), ("gpt", "B")), "u:Q | a~A | u:R | a:B"),
+        (llava(("human", "Q"), ("gpt", "A"), ("human", "R"), ("gpt", "B", {"loss": False})), "u:Q | a:A | u:R | a~B"),
+        ({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}}, "u:Q | a:A"),
+        ({"query": "R", "response": "B", "history": [["Q", "A"]], "images": ["a"]}, "u:{a}Q | a:A | u:R | a:B"),
+        ({"system": "S", "conversation": [{"human": "Q", "assistant": "A"}]}, "s:S | u:Q | a:A"),
+        ({"prompt": "Q", "completion": "A", "answer": "stray"}, "u:Q | a:A"),
+        ({"prompt": chat("Q", "A", "R")["messages"], "completion": "B"}, "u:Q | a~A | u:R | a:B"),
+        ({"instruction": "Add", "input": "1 2", "output": 3}, "u:Add\n1 2 | a:3"),
+        ({" Image Path": "x\\a.png", "QUESTION": "Q", "Answer ": "A"}, "u:{a.png}Q | a:A"),
+        ({"images": "['a', 'b']", "question": "Q", "answers": ["x", "y", "y"]}, "u:{a}{b}Q | a:y"),
+        ({"file_name": "a.jpg", "caption": "A"}, "u:{a.jpg} | a:A"),
+        ({"file_name": "a.py", "question": "[1]", "answer": "[2]"}, "u:[1] | a:[2]"),
+    ],
+)
+def test_rows_mean_what_their_authors_do(row, expected):
+    assert read(row) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (chat("<image><image>Q", "A", image="a.png"), "2 image placeholders but 1 image"),
+        (chat("<image>Q", "A"), "1 image placeholder but 0 images"),
+        (chat("Q", "A", image="a", images=["b"]), "different images"),
+        (chat("Q", [{"type": "image", "image": "a"}]), "in an answer"),
+        (chat("Q", "A", image=3), "must be a path"),
+        (chat("Q", "A", video="a.mp4"), "video"),
+        (chat([{"type": "video_url", "video_url": "a.mp4"}], "A"), "video"),
+        (llava(("human", "Q"), ("function_call", "{}")), "tool calls"),
+        (llava(("human", "Q"), ("gpt", None, {"tool_calls": [{"id": 1}]})), "tool calls"),
+        (llava(("human", "Q"), ("narrator", "A")), "role 'narrator'"),
+        (llava(("human", "Q"), ("gpt", "A", {"weight": 0.5})), "Use 1 or 0"),
+        (llava(("human", "Q"), ("gpt", "A", {"weight": 0})), "no answer"),
+        (llava(("gpt", "A")), "no user turn"),
+        (chat(None, "A", image="a"), "question is empty"),
+        (chat("Q", " "), "answer is empty"),
+        (chat("Q", "\ud83d"), "half of a character"),
+        (chat("Q", "x" * 4_000_001), "limit is 4,000,000"),
+        ({"question": "Q", "answer": float("nan")}, "no answer"),
+        ({"question": "Q", "answer": ["x", "y"]}, "`answers`"),
+        ({"question": "Q", "answer": "x", "Answer": "y"}, "two keys"),
+        ({"messages": "Q"}, "list of turns"),
+        ({"frage": "Q"}, "keys with a value are: frage"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_rows_are_refused_by_cause(row, cause):
+    with pytest.raises(RowError, match=cause):
+        read(row)
+
+
+def test_a_question_may_lack_its_answer_when_none_is_needed():
+    assert read({"question": "Q", "image": "a"}, need_answer=False) == "u:{a}Q"
+
+
+def test_a_number_is_learned_as_it_was_written(tmp_path):
+    answers = ["1.50", "1e3", "-0.0", "12", "true"]
+    (tmp_path / "rows.json").write_text("".join(f'{{"question": "Q", "answer": {text}}}' for text in answers))
+    assert [read(row) for row in open_file(tmp_path / "rows.json")] == [f"u:Q | a:{text}" for text in answers]
+
+
+def test_the_shipped_examples_all_say_the_same():
+    for path in list_files(ROOT / "data" / "examples"):
+        turns = [turn for row in open_file(path) for turn in read_conversation(row, path.parent).turns]
+        assert [turn.text for turn in turns] == ["What colour?", "Teal.", "What shape?", "Round."], path
+        assert [len(turn.parts) for turn in turns] == [2, 1, 2, 1], path
+
+
+def test_public_files_are_read_or_refused_for_the_right_reason(shared_data):
+    refusals = {"mllm_video_demo.json": "video", "multi_modal_2.jsonl": "URLs are never fetched"}
+    for path in list_files(shared_data / "instructions"):
+        text = path.read_text("utf-8")
+        rows = list(open_file(path))
+        assert rows == (json.loads(text) if path.suffix == ".json" else list(map(json.loads, text.splitlines())))
+        for row in rows:
+            if path.name in refusals:
+                with pytest.raises(RowError, match=refusals[path.name]):
+                    read(row)
+            else:
+                assert read_conversation(row, path.parent).turns[-1].role == "assistant"

@@ -1,0 +1,170 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.datafiles import CONTAINERS, asked, tiny_recipe, write_image, write_rows
+from tests.support.ranks import run_ranks
+from vlm.batch import IGNORE_INDEX
+from vlm.checkpoint.blueprint import sketch_model
+from vlm.config.presets import ROOT
+from vlm.data.dataset import open_dataset
+from vlm.data.instructions import corpus, survey
+from vlm.data.rows import open_file
+from vlm.errors import InputError
+
+EXAMPLES = ROOT / "data" / "examples"
+SPELLINGS = [
+    "llava.json",
+    "messages.jsonl",
+    "openai.jsonl",
+    "parts.jsonl",
+    "cauldron.parquet",
+    "questions.csv",
+    "alpaca.jsonl",
+]
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return sketch_model(tiny_recipe("unused").model)[1]
+
+
+@pytest.fixture
+def opened(processor):
+    return lambda train, **keys: open_dataset(tiny_recipe(train, **keys), processor)
+
+
+def numbers(examples):
+    return [int(example.origin.split()[-1]) for example in examples]
+
+
+def pictured(folder, count=24, images=6):
+    for image in range(images):
+        write_image(folder / f"{image}.png", image)
+    return write_rows(folder / "rows.jsonl", [asked(f"Q{row}", image=f"{row % images}.png") for row in range(count)])
+
+
+def for_arrow(row):
+    """A column has one type, so a turn's bare text becomes a part like the others."""
+    if len({type(turn["content"]) for turn in row.get("messages", ())}) > 1:
+        row["messages"][1]["content"] = [{"type": "text", "text": row["messages"][1]["content"]}]
+    return row
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_seven_spellings_give_one_example_in_every_container(tmp_path, opened, processor, container):
+    (reference,) = opened([{"path": str(EXAMPLES / "llava.json"), "fraction": 0.5}]).step(1)
+    assert processor.decode(reference.targets[reference.targets != IGNORE_INDEX]) == "Teal."
+    for number, name in enumerate(SPELLINGS):
+        row = open_file(EXAMPLES / name)[0]
+        if container in ("parquet", "arrow", "feather"):
+            row = for_arrow(row)
+        elif "texts" in row:  # only those hold bytes
+            row["images"] = [{"bytes": None, "path": "images/mug.png"}]
+        write_rows(tmp_path / f"{number}.{container}", [row])
+    examples = opened(tmp_path, images=str(EXAMPLES), batch_size=7).step(1)
+    assert len(examples) == 7
+    for example in examples:
+        assert np.array_equal(example.ids, reference.ids) and np.array_equal(example.targets, reference.targets)
+        assert processor.pixels(example.images[0].source).equal(processor.pixels(reference.images[0].source))
+
+
+def test_a_mismatch_names_the_file_the_row_and_both_counts(tmp_path, opened):
+    write_image(tmp_path / "a.png")
+    rows = [asked("Q", image="a.png"), asked("Q", image=["a.png"]), asked("<image><image>", image="a.png")]
+    with pytest.raises(InputError, match=r"1 of 3 rows.*\n.*rows.json, row 3: .*2 image placeholders but 1 image"):
+        opened(write_rows(tmp_path / "rows.json", rows))
+
+
+def test_stop_finds_missing_files_and_skip_also_finds_damaged_ones(tmp_path, opened):
+    path = pictured(tmp_path, count=6)
+    assert opened(path).problems == opened(path, on_error="skip").problems == []
+    (tmp_path / "1.png").write_bytes((tmp_path / "1.png").read_bytes()[:60])
+    (tmp_path / "2.png").write_bytes(b"")
+    (tmp_path / "3.png").unlink()
+    with pytest.raises(InputError, match=r"row 3: .*2.png is an empty file.*\n.*row 4: .*3.png is missing"):
+        opened(path)
+    dataset = opened(path, on_error="skip")
+    assert [problem.row for problem in dataset.problems] == [2, 3, 4]
+    assert "1.png cannot be decoded" in dataset.problems[0].reason
+    assert dataset.steps_per_epoch == 1 and sorted(numbers(dataset.step(1))) == [1, 5, 6]
+    assert opened(pictured(tmp_path, count=6), on_error="skip").problems == []
+
+
+def test_long_rows_are_cut_at_a_turn_or_reported(tmp_path, opened, processor, caplog):
+    rows = [{"texts": [{"user": "Q", "assistant": "red"}, {"user": "Q" * 99, "assistant": "blue"}]}, asked("Q" * 99)]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    dataset = opened(path, max_length=64)
+    (example,) = dataset.step(1)
+    assert processor.decode(example.targets[example.targets != IGNORE_INDEX]) == "red"
+    assert dataset.longest == len(example)
+    assert [problem.row for problem in dataset.problems] == [2] and "needs" in dataset.problems[0].reason
+    assert caplog.text.count("Dropping 1 of 2 rows") == caplog.text.count("1 of 2 rows lose their last turns") == 1
+    with pytest.raises(InputError, match="None of the 2 rows"):
+        opened(path, max_length=4, on_error="skip")
+
+
+def test_a_text_model_never_skips_images_quietly(tmp_path):
+    write_image(tmp_path / "a.png")
+    path = write_rows(tmp_path / "rows.jsonl", [asked("Q"), asked("Q", image="a.png")])
+    recipe = tiny_recipe(path, vision=None, on_error="skip")
+    with pytest.raises(InputError, match=r"row 2: .*Set model.vision"):
+        open_dataset(recipe, sketch_model(recipe.model)[1])
+
+
+def test_split_steps_and_fingerprint_do_not_depend_on_the_folder(tmp_path, opened):
+    path = pictured(tmp_path / "here")
+    here = opened(path, valid_fraction=0.3)
+    there = opened(shutil.copytree(path.parent, tmp_path / "there") / path.name, valid_fraction=0.3)
+    trained = [example for step in range(1, 5) for example in here.step(step)]
+    assert numbers(here.validation) == numbers(there.validation) and here.fingerprint == there.fingerprint
+    assert numbers(trained) == [number for step in range(1, 5) for number in numbers(there.step(step))]
+    assert sorted(numbers([*trained, *here.validation])) == list(range(1, 25))
+    assert len({number % 6 for number in numbers(here.validation)} - {number % 6 for number in numbers(trained)}) == 2
+    assert all(len({example.images[0].source.key for example in here.step(step)}) == 1 for step in (1, 9))
+    assert opened(pictured(tmp_path / "here", count=25), valid_fraction=0.3).fingerprint != here.fingerprint
+
+
+def test_sources_have_their_own_weights_and_folders(tmp_path, opened):
+    write_image(tmp_path / "elsewhere" / "a.png")
+    first, second = (write_rows(tmp_path / name, [asked("Q", image="a.png")] * 2) for name in ("a.json", "b.csv"))
+    sources = [{"path": str(first), "weight": 3}, {"path": str(pictured(tmp_path, 2)), "images": str(tmp_path)}]
+    dataset = opened(sources, images=str(tmp_path / "elsewhere"), valid=str(second), batch_size=99)
+    assert sorted(str(first) in example.origin for example in dataset.step(1)) == [False] * 2 + [True] * 6
+    assert sorted(example.origin for example in dataset.validation) == [f"{second}, row 1", f"{second}, row 2"]
+
+
+def test_only_chunks_whose_images_changed_are_surveyed_again(tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(survey, "CHUNK_ROWS", 2)
+    path, read = pictured(tmp_path, count=6), []
+    opened(path)
+    conversation = corpus.Corpus.conversation
+    monkeypatch.setattr(corpus.Corpus, "conversation", lambda self, row: read.append(row) or conversation(self, row))
+    opened(path)
+    assert read == []
+    write_image(tmp_path / "3.png", size=(9, 9))
+    opened(path)
+    assert read == [2, 3]
+
+
+def test_several_processes_find_what_one_does(tmp_path, opened, monkeypatch):
+    path = pictured(tmp_path)
+    (tmp_path / "4.png").unlink()
+    alone = opened(path, on_error="skip")
+    for name, value in {"CHUNK_ROWS": 5, "ROWS_PER_PROCESS": 1, "cores": lambda: 2}.items():
+        monkeypatch.setattr(survey, name, value)
+    together = opened(path, on_error="skip")
+    assert together.problems == alone.problems and len(alone.problems) == 4
+    assert np.array_equal(together.survey.rows, alone.survey.rows)
+    assert np.array_equal(together.survey.images, alone.survey.images)
+
+
+def test_ranks_that_open_the_data_at_once_agree(tmp_path, opened):
+    path = write_rows(tmp_path / "rows.csv.gz", [asked(f"Together {row}", "A" * (row % 5)) for row in range(50)])
+
+    def plan(*_):
+        dataset = opened(path, on_error="skip")
+        return numbers(dataset.step(3)), [problem.row for problem in dataset.problems]
+
+    assert list(run_ranks(plan, 2)) == [plan()] * 2

@@ -1,0 +1,90 @@
+"""Opens the data set that training would, with every image decoded and no bad row fatal."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vlm.check.report import DataReport, FileCount, Lengths
+from vlm.check.samples import describe
+from vlm.checkpoint.compose import sketch
+from vlm.config.recipe import Recipe
+from vlm.data.instructions import InstructionDataset
+from vlm.data.processor import Processor
+from vlm.data.text import TextDataset, is_text, open_text
+
+
+def check_data(recipe: Recipe, samples: int = 3) -> DataReport:
+    """Reads every row and decodes every image, on the CPU. No weights are loaded or downloaded."""
+    model, text = sketch(recipe.model), is_text(recipe)
+    processor = model.processor.for_training(text, new="language" not in model.sources)
+    dataset: TextDataset | InstructionDataset
+    if text:
+        lenient = recipe.replace(data=recipe.data.replace(on_error="skip"))
+        dataset = open_text(lenient, processor, model.config.language.vocabulary)
+        report = _text_report(recipe, dataset, processor, samples)
+    else:
+        dataset = InstructionDataset(recipe, processor, decode=True)
+        report = _instruction_report(recipe, dataset, processor, samples)
+    limit = model.config.language.length_limit
+    if limit is not None and dataset.longest > limit:
+        error = (
+            f"Samples have up to {dataset.longest} tokens, and this model takes {limit}. Set data.max_length={limit}."
+        )
+        report = replace(report, errors=[*report.errors, error])
+    return report
+
+
+def _text_report(recipe: Recipe, dataset: TextDataset, processor: Processor, samples: int) -> DataReport:
+    counts = dataset.counts()
+    return DataReport(
+        rows=counts["rows"],
+        usable=counts["usable"],
+        tokens=counts["tokens"],
+        targets=counts["targets"],
+        problems=dataset.problems,
+        max_length=recipe.data.max_length,
+        steps_per_epoch=dataset.steps_per_epoch,
+        steps=recipe.train.total_steps(dataset.steps_per_epoch),
+        files=[FileCount(corpus.name, corpus.summary.rows, corpus.summary.documents) for corpus in dataset.corpora],
+        validation_samples=len(dataset.validation),
+        samples=[describe(example, processor) for example in dataset.step(1)[:samples]],
+    )
+
+
+def _instruction_report(recipe: Recipe, dataset: InstructionDataset, processor: Processor, samples: int) -> DataReport:
+    corpus, rows, images, train = dataset.corpus, dataset.survey.rows, dataset.survey.images, dataset.train_rows
+    sound = rows["whole"][rows["whole"] > 0]
+    by_file = zip(corpus.files, np.split(rows["length"], corpus.starts[1:-1]), strict=True)
+    steps_per_epoch = dataset.steps_per_epoch if len(train) else 0
+    shown = train[np.linspace(0, len(train) - 1, min(samples, len(train))).astype(int)]
+    # By content, which also finds one picture under two names.
+    trained, validated = (images[np.isin(images["row"], side)] for side in (train, dataset.valid_rows))
+    shared = validated[np.isin(validated["content"], trained["content"])]
+    warnings = [dataset.unused_tower] if dataset.unused_tower else []
+    if len(shared):
+        twin = trained["row"][trained["content"] == shared["content"][0]][0]
+        warnings.append(
+            f"Validation has images that training has too, which flatters its loss. "
+            f"The first is in {corpus.origin(shared['row'][0])} and in {corpus.origin(twin)}."
+        )
+    return DataReport(
+        rows=len(rows),
+        usable=len(train) + len(dataset.valid_rows),
+        tokens=int(rows["length"].sum()),
+        targets=int(rows["targets"].sum()),
+        problems=dataset.problems,
+        max_length=recipe.data.max_length,
+        steps_per_epoch=steps_per_epoch,
+        steps=steps_per_epoch and recipe.train.total_steps(steps_per_epoch),
+        files=[FileCount(file.rows.name, file.count, int((lengths > 0).sum())) for file, lengths in by_file],
+        validation_samples=len(dataset.validation),
+        errors=[dataset.obstacle] if dataset.obstacle else [],
+        warnings=warnings,
+        lengths=Lengths.of(sound, recipe.data.max_length) if len(sound) else None,
+        too_long=len(dataset.too_long),
+        shortened=len(dataset.shortened),
+        tokens_cut=int(sound.sum() - rows["length"].sum()),
+        images=len(np.union1d(trained["content"], validated["content"])),
+        shared_images=len(np.unique(shared["content"])),
+        samples=[describe(corpus.example(row), processor) for row in shown],
+    )

@@ -1,0 +1,53 @@
+"""An example turned back into what a person can read, with its mask."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from vlm.batch import IGNORE_INDEX, Example
+from vlm.data.processor import Processor
+
+Kind = Literal["context", "target", "image"]
+KINDS: tuple[Kind, ...] = ("context", "target", "image")
+
+
+@dataclass(frozen=True)
+class Span:
+    kind: Kind
+    text: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    origin: str
+    tokens: int
+    targets: int
+    spans: list[Span]
+    images: list[list[Image.Image]]  # each image's tiles, as the tower gets them
+
+
+def describe(example: Example, processor: Processor) -> Sample:
+    """Reads the mask from the example's own targets, so that what is shown is what trains."""
+    supervised = example.targets != IGNORE_INDEX
+    # The token that position i predicts stands at i + 1. A window of text predicts one beyond its end.
+    ids = np.append(example.ids, example.targets[-1:][supervised[-1:]])
+    kinds = np.append(0, supervised)[: len(ids)]
+    for slot in example.images:
+        kinds[slot.positions] = KINDS.index("image")
+    spans = []
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(kinds)) + 1).tolist(), len(ids)]):
+        kind = KINDS[kinds[start]]
+        text = f"[{stop - start} image tokens]" if kind == "image" else _text(ids, start, stop, processor)
+        spans.append(Span(kind, text))
+    images = [processor.preview(slot.source) for slot in example.images]
+    return Sample(example.origin, len(example), int(supervised.sum()), spans, images)
+
+
+def _text(ids: np.ndarray, start: int, stop: int, processor: Processor) -> str:
+    """Decoded behind the token before it, since SentencePiece drops a space at the start."""
+    before = max(start - 1, 0)
+    lead, together = (processor.decode(ids[before:end], skip_special=False) for end in (start, stop))
+    return together[len(lead) :] if together.startswith(lead) else processor.decode(ids[start:stop], skip_special=False)

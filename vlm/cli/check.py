@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vlm.cli.options import AsJson, Overrides, RecipeName
+
+
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=0, help="How many rows to show with their masks.")] = 3,
+    page: Annotated[Path | None, typer.Option(help="The HTML report. Default: beside the run's folder.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read every row and image of a recipe's data, and show what the model would learn. Exits with 1 on problems.
+
+    Example: vlm check recipe.yaml data.max_length=1024
+    """
+    from vlm.check import check_data
+    from vlm.check.page import write_page
+    from vlm.check.terminal import print_report
+    from vlm.config.load import load_recipe
+    from vlm.console import log
+
+    loaded = load_recipe(recipe, overrides or [])
+    report = check_data(loaded, samples)
+    page = page or Path(f"{Path(loaded.output)}-check.html")
+    if as_json:
+        print(json.dumps({**report.to_json(), "page": str(page)}))
+    else:
+        print_report(report)
+    write_page(report, page, title=Path(recipe).name)
+    log.info(f"Wrote {page}")
+    raise typer.Exit(0 if report.ok else 1)
