@@ -80,9 +80,9 @@ def test_bad_rows_stop_the_run_or_are_listed(dataset, rows):
 
 
 def test_a_damaged_text_file_is_left_out_whole(dataset, tmp_path):
-    (tmp_path / "a.txt").write_bytes("é".encode() * 50_000 + b"\xff")
+    (tmp_path / "a.txt").write_bytes("é\n".encode() * 50_000 + b"\xff")
     (tmp_path / "b.txt").write_text("a sound file")
-    with pytest.raises(InputError, match=r"a.txt.*cannot be decoded"):
+    with pytest.raises(InputError, match=r"a.txt.*line 50,001 .*cannot be decoded"):
         dataset(tmp_path)
     assert documents(dataset(tmp_path, on_error="skip")) == ["a sound file"]
 

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 from vlm.config.recipe import DataSection, Source
 from vlm.console import warn_once
@@ -46,19 +48,29 @@ class PlainFile:
 
     def documents(self) -> Iterator[Document | RowError]:
         """Reads the file through first, so that a damaged one is found before any of it is tokenized."""
-        characters, is_blank = 0, True
         try:
-            for chunk in self._chunks():
-                if "\0" in chunk:
-                    raise InputError("it holds NUL characters, so it is not plain text. Remove them, or the file.")
-                characters, is_blank = characters + len(chunk), is_blank and chunk.isspace()
+            characters = self._measure()
         except InputError as error:
             yield RowError(str(error).replace(self.name, "the file"))
-            return
-        yield () if is_blank else self._first(int(characters * self.fraction))
+        else:
+            yield self._first(int(characters * self.fraction)) if characters else ()
+
+    def _measure(self) -> int:
+        """The number of characters, or 0 if all are blank."""
+        characters, line, nuls, is_blank = 0, 1, 0, True
+        for chunk in self._chunks():
+            if not chunk.isascii() and (damage := _HALF_CHARACTER.search(chunk)):
+                line += chunk.count("\n", 0, damage.start())
+                raise InputError(f"line {line:,} has bytes that cannot be decoded. Mend it, or set data.encoding.")
+            characters, is_blank = characters + len(chunk), is_blank and chunk.isspace()
+            line, nuls = line + chunk.count("\n"), nuls + chunk.count("\0")
+        if nuls > characters / 20:
+            raise InputError("the file is binary, not text. Name a text file, or a file of rows.")
+        return 0 if is_blank else characters
 
     def _chunks(self) -> Iterator[str]:
         with open_text(self.path, self.encoding) as stream:
+            cast(TextIOWrapper, stream).reconfigure(errors="surrogateescape")  # so that damage can be located
             yield from iter(partial(stream.read, CHUNK_CHARACTERS), "")
 
     def _first(self, characters: int) -> Iterator[str]:

@@ -12,7 +12,9 @@ from typing import NamedTuple
 Encode = Callable[[list[str]], list[list[int]]]
 
 PIECE_CHARACTERS = 1 << 15
-CONTEXT_CHARACTERS = 192  # a multiple of the periods in which runs of digits or of one character are grouped
+# A multiple of the periods in which runs of digits or of one character are grouped, and too long for the cache of
+# words that a BPE tokenizer keeps, which the trials would fill.
+CONTEXT_CHARACTERS = 384
 TRIES = 64
 END_OF_WORD = re.compile(r"(?<=\w)\W")
 
