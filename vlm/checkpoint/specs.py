@@ -13,7 +13,7 @@ from vlm.config.architecture import ModelConfig, ProjectorConfig
 from vlm.config.recipe import Lora
 from vlm.errors import InputError
 from vlm.model import Model
-from vlm.parallel.parameters import Piece, Spec, declared
+from vlm.parallel.parameters import Declared, Piece, Spec, declared
 from vlm.vision.projector import Projector
 from vlm.vision.tower import Tower
 
@@ -24,7 +24,7 @@ MOST_THREADS = 8  # each holds one whole tensor while it draws
 
 def tensor_specs(config: ModelConfig | Parts) -> dict[str, Spec]:
     """Every tensor by its name, with the whole tower, of which a model builds only what its projector reads."""
-    tensors = {}
+    tensors: dict[str, Declared] = {}
     if config.vision is not None:
         whole = Tower(config.vision, ProjectorConfig(form="idefics3", tower_blocks=config.vision.layers))
         tensors |= {f"vision.{name}": each for name, each in declared(whole).items()}

@@ -73,7 +73,7 @@ def _in_their_form(config: ModelConfig, weights: Weights) -> tuple[ModelConfig, 
         unread = (POOLING_HEAD, *(f"vision.blocks.{index}." for index in range(projector.tower_blocks, vision.layers)))
         weights = {name: tensor for name, tensor in weights.items() if not name.startswith(unread)}
         vision = vision.replace(layers=projector.tower_blocks)
-    if language.tied and DECODERS.get(language.family, DECODERS["llama"]).names["embedding"] != "embed_tokens":
+    if language.tied and language.family in DECODERS and DECODERS[language.family].names["embedding"] != "embed_tokens":
         # Their vision-language models can tie the head only to an embedding of that name.
         weights, language = weights | {HEAD: weights[EMBEDDING]}, language.replace(tied=False)
     return config.replace(vision=vision, language=language), weights
