@@ -35,7 +35,7 @@ class Cost(NamedTuple):
 def write_rows(path: Path, count: int, rounds: int) -> Path:
     """Rows in LLaVA's format. Five rounds make about 1.5 kB, as in its mix."""
     chance = random.Random(0)
-    sentences = [" ".join(chance.choices(WORDS, k=chance.randint(4, 34))) for _ in range(1000)]
+    sentences = [" ".join(chance.choices(WORDS, k=chance.randint(4, 36))) for _ in range(1000)]
     with path.open("w", encoding="utf-8") as file:
         for row in range(count):
             texts = chance.choices(sentences, k=2 * rounds)

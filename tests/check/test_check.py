@@ -66,7 +66,8 @@ def test_markup_stays_text_in_the_page(tmp_path, messy):
         tmp_path / "page.html",
         """const all = (selector) => [...document.querySelectorAll(selector)];
         return {title: document.title, marked: all("pre mark").map(each => each.textContent),
-            widths: all("img").map(each => each.naturalWidth), problems: all("#problems td:last-child").map(each => each.textContent),
+            widths: all("img").map(each => each.naturalWidth),
+            problems: all("#problems td:last-child").map(each => each.textContent),
             fetched: performance.getEntriesByType("resource").length,
             overflows: document.documentElement.scrollWidth > innerWidth}""",
     )

@@ -1,7 +1,10 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from vlm.config.presets import ROOT
 from vlm.data.formats import read_conversation
@@ -39,7 +42,7 @@ def llava(*turns):
         (chat("Q", "SVG has <image>.", image="a.png"), "u:{a.png}Q | a:SVG has <image>."),
         (chat([{"type": "image", "image": "a"}, {"type": "text", "text": "<image>?"}], "A"), "u:{a}<image>? | a:A"),
         (chat([{"type": "image", "text": None, "image_url": {"url": None}}], "A", images=["a"]), "u:{a} | a:A"),
-        (chat("Q", "A", image=None, images=[], videos=[], tools="[]", source="stray"), "u:Q | a:A"),
+        (chat("Q", "A", image=None, images=[], videos=[], tools="[]", observation="stray"), "u:Q | a:A"),
         (chat("Q", 0, system="S"), "s:S | u:Q | a:0"),
         (llava(("developer", "S"), ("Human ", "Q"), ("bot", " A")), "s:S | u:Q | a: A"),
         (llava(("human", "Q"), ("gpt", "A", {"weight": 0}), ("human", "R"), ("gpt", "B")), "u:Q | a~A | u:R | a:B"),
@@ -52,6 +55,7 @@ def llava(*turns):
         ({"instruction": "Add", "input": "1 2", "output": 3}, "u:Add\n1 2 | a:3"),
         ({" Image Path": "x\\a.png", "QUESTION": "Q", "Answer ": "A"}, "u:{a.png}Q | a:A"),
         ({"images": "['a', 'b']", "question": "Q", "answers": ["x", "y", "y"]}, "u:{a}{b}Q | a:y"),
+        ({"user": "ann", "turns": 1, "input": "Q", "output": "A"}, "u:Q | a:A"),
         ({"file_name": "a.jpg", "caption": "A"}, "u:{a.jpg} | a:A"),
         ({"file_name": "a.py", "question": "[1]", "answer": "[2]"}, "u:[1] | a:[2]"),
     ],
@@ -83,6 +87,9 @@ def test_rows_mean_what_their_authors_do(row, expected):
         ({"question": "Q", "answer": float("nan")}, "no answer"),
         ({"question": "Q", "answer": ["x", "y"]}, "`answers`"),
         ({"question": "Q", "answer": "x", "Answer": "y"}, "two keys"),
+        ({"question": "Q", "answer": "", "response": "stray"}, "answer is empty"),
+        ({"question": "Q", "answer": None, "caption": "stray"}, "no answer"),
+        ({"question": "", "answer": "A", "caption": "stray", "image": "a"}, "question is empty"),
         ({"messages": "Q"}, "list of turns"),
         ({"frage": "Q"}, "keys with a value are: frage"),
     ],
@@ -91,6 +98,37 @@ def test_rows_mean_what_their_authors_do(row, expected):
 def test_rows_are_refused_by_cause(row, cause):
     with pytest.raises(RowError, match=cause):
         read(row)
+
+
+KEYS = "messages role content type text image images image_url url bytes question answer answers history system weight"
+words = [
+    "user",
+    "assistant",
+    "image",
+    "text",
+    "<image>",
+    "",
+    "[",
+    "['a']",
+    "file://[",
+    "data:;base64,é",
+    "\ud83d/a",
+    "\0",
+]
+keys = st.sampled_from(KEYS.split())
+values = st.recursive(
+    st.sampled_from([*words, None, True, 0, 1.5, b"", {"role": "user", "content": "Q"}]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(st.dictionaries(keys, values, max_size=2), values, values)
+def test_any_row_is_read_or_refused(extra, question, image):
+    for row in (chat(question, "A"), {"question": "Q", "answer": question}, chat("Q", "A", image=image)):
+        with suppress(RowError):
+            read_conversation({**row, **extra}, Path("/nowhere"))
 
 
 def test_a_question_may_lack_its_answer_when_none_is_needed():

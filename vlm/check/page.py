@@ -7,7 +7,6 @@ import jinja2
 from vlm.check.report import DataReport
 from vlm.console import printable
 from vlm.data.pages import STYLE, thumbnail_uri
-from vlm.errors import InputError
 from vlm.files import write_text
 
 PROBLEMS_SHOWN = 1000
@@ -18,7 +17,4 @@ def write_page(report: DataReport, path: Path, title: str) -> None:
     templates = jinja2.Environment(loader=jinja2.PackageLoader("vlm.check", "."), autoescape=True, trim_blocks=True)
     templates.filters.update(count="{:,}".format, uri=lambda tile: thumbnail_uri(tile, TILE_SIDE))
     page = templates.get_template("page.html").render(report=report, title=title, style=STYLE, limit=PROBLEMS_SHOWN)
-    try:
-        write_text(path, printable(page))
-    except OSError as error:
-        raise InputError(f"Cannot write {path} ({error.strerror}). Name another file with --page.") from None
+    write_text(path, printable(page))

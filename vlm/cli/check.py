@@ -27,10 +27,15 @@ def check(
     loaded = load_recipe(recipe, overrides or [])
     report = check_data(loaded, samples)
     page = page or Path(f"{Path(loaded.output)}-check.html")
+    try:
+        write_page(report, page, title=Path(recipe).name)
+    except OSError as error:  # the findings still stand
+        log.warning(f"Cannot write {page} ({error.strerror}). Name another file with --page.")
+        page = None
     if as_json:
-        print(json.dumps({**report.to_json(), "page": str(page)}))
+        print(json.dumps({**report.to_json(), "page": page and str(page)}))
     else:
         print_report(report)
-    write_page(report, page, title=Path(recipe).name)
-    log.info(f"Wrote {page}")
+    if page:
+        log.info(f"Wrote {page}")
     raise typer.Exit(0 if report.ok else 1)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -74,7 +74,7 @@ def image_source(value: object, folder: Path) -> ImageSource:
     if _BARE_BASE64.match(value) and "." not in value:
         return _from_base64(value)
     if value.lower().startswith("file://"):
-        value = unquote(urlsplit(value).path)
+        value = unquote(value[len("file://") :].removeprefix("localhost"))
     elif _URL.match(value):
         raise RowError(f"the image {value:.200} is a URL, and URLs are never fetched. Download it and give its path.")
     return ImageSource(as_on_disk(folder / value.replace("\\", "/")))
@@ -102,12 +102,12 @@ def _from_base64(text: str) -> ImageSource:
 
 def as_on_disk(path: Path) -> Path:
     """Windows and macOS ignore letter case and how accents are composed, so paths written there may differ in both."""
-    if os.access(path, os.F_OK) or path.parent == path or len(path.parts) > 64:
+    if os.path.exists(path) or path.parent == path or len(path.parts) > 64:  # noqa: PTH110 (it never raises)
         return path
     parent = as_on_disk(path.parent)
     try:
         name = _folded_names(parent, parent.stat().st_mtime_ns).get(_folded(path.name))
-    except OSError:
+    except (OSError, ValueError):
         return path
     return parent / name if name else path
 
@@ -175,9 +175,9 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scales grey from the smallest usual range that holds it, where Pillow would clip it at 255."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float64), nan=0, posinf=0, neginf=0)
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), nan=0, posinf=0, neginf=0)
     usual_tops = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    low, high = values.min(), values.max()
+    low, high = float(values.min()), float(values.max())
     if low >= 0 and high <= usual_tops[-1]:
         low, high = 0, next(top for top in usual_tops if high <= top)
     grey = np.rint((values - low) * (255 / (high - low or 1))).astype(np.uint8)

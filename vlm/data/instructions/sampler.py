@@ -58,7 +58,8 @@ def hold_out(count: int, image_rows: np.ndarray, image_ids: np.ndarray, fraction
     families = _families(count, image_rows, image_ids)
     sizes = np.bincount(families, minlength=count)
     order = np.random.default_rng(0).permutation(np.flatnonzero(sizes))
-    room, chosen = max(fraction * count, 1), []
+    room = max(fraction * count, 1)
+    chosen: list[int] = []
     for family, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
         if size <= 2 * room and len(chosen) < len(order) - 1:  # it brings the share no further from the goal
             chosen.append(family)

@@ -1,6 +1,5 @@
 """JSON arrays and JSON Lines, read in place through an index of where each row lies."""
 
-import codecs
 import json
 import re
 import zlib
@@ -127,10 +126,11 @@ def _parse(content: bytes) -> Row:
     return row
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception, decoded_as: str = "utf-8") -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error)
-    return f"{error.msg.removesuffix(' at')} at {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}"
+    passage = error.doc[max(error.pos - 20, 0) : error.pos + 20].encode(decoded_as).decode(errors="ignore")
+    return f"{error.msg.removesuffix(' at')} at {passage!r}"
 
 
 def _after_gap(text: str, position: int = 0) -> int:
@@ -198,14 +198,14 @@ def _value_spans(stream: BinaryIO, name: Path) -> Iterator[Span]:
         try:
             _, end = _SKIMMER.raw_decode(window, start)
             if at_end or end < len(window):
-                yield offset + start, end - start, zlib.crc32(codecs.latin_1_encode(window[start:end])[0])
+                yield offset + start, end - start, zlib.crc32(window[start:end].encode("latin-1"))
                 position, rows = end, rows + 1
                 continue
         except (ValueError, RecursionError) as error:
             at = getattr(error, "pos", start)
             if at_end or (at < len(window) - 16 and not str(error).startswith("Unterminated string")):
                 remedy = "Correct it: the rows after it cannot be told apart."
-                raise refuse(f"this is not valid JSON: {_describe(error)}. {remedy}", at) from None
+                raise refuse(f"this is not valid JSON: {_describe(error, 'latin-1')}. {remedy}", at) from None
         # The value goes on past the window. Doubling keeps the work on a long one linear.
         if len(window) - position > MAX_ROW_BYTES:
             raise refuse(ROW_TOO_LARGE, start)

@@ -1,0 +1,68 @@
+"""Finds the images of a row, and their places among its turns."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from vlm.batch import ImageSource
+from vlm.data.conversation import Turn
+from vlm.data.formats.turns import Draft
+from vlm.data.formats.values import Fields, as_list, from_cell, is_empty
+from vlm.data.images import image_source
+from vlm.errors import RowError
+
+IMAGES = ("images", "image")
+OTHER_IMAGES = ("image_path", "image_paths", "image_file", "image_url", "image_name", "img", "img_path")
+MAYBE_IMAGES = ("file_name", "filename", "file", "path", "photo", "picture")  # when the value looks like one
+
+_PLACEHOLDER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
+_IMAGE_NAME = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?|avif)\s*$", re.IGNORECASE)
+
+
+def row_images(fields: Fields, folder: Path) -> list[ImageSource]:
+    def sources(key: str) -> list[ImageSource]:
+        return [image_source(one, folder) for one in as_list(from_cell(fields.get(key))) if not is_empty(one)]
+
+    several, single = map(sources, IMAGES)
+    if several and single and single[0] not in several:
+        raise RowError("`image` and `images` name different images. Keep one of the two.")
+    if several or single:
+        return several or single
+    likely = [key for key in MAYBE_IMAGES if isinstance(fields.get(key), str) and _IMAGE_NAME.search(fields[key])]
+    return next(filter(None, (sources(key) for key in (*OTHER_IMAGES, *likely) if key in fields)), [])
+
+
+def place_images(drafts: list[Draft], images: list[ImageSource]) -> Iterator[Turn]:
+    """Deals the row's images out to its image parts, else to its `<image>` marks, else puts them in front."""
+    if any(not isinstance(part, str) for draft in drafts if draft.role != "user" for part in draft.parts):
+        raise RowError("an image stands in an answer or a system prompt. Move it to a user turn.")
+    inline = [part for draft in drafts for part in draft.parts if isinstance(part, ImageSource)]
+    if all(isinstance(part, str) for draft in drafts for part in draft.parts):
+        drafts = [_with_places(draft) if draft.role == "user" else draft for draft in drafts]
+    places = sum(part is None for draft in drafts for part in draft.parts)
+    if not places and not inline:
+        next(draft for draft in drafts if draft.role == "user").parts[:0] = images
+    elif places != len(images) and (places or images != inline):
+        found = f"{_count(places or len(inline), 'image placeholder')} but {_count(len(images), 'image')}"
+        raise RowError(f"the row has {found}. Give each image one <image>, or leave them all out.")
+    waiting = iter(images)
+    for draft in drafts:
+        parts: list[str | ImageSource] = []
+        for part in draft.parts:
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            elif part != "":
+                parts.append(next(waiting) if part is None else part)
+        if parts or draft.role != "system":
+            yield Turn(draft.role, tuple(parts), draft.supervised)
+
+
+def _with_places(draft: Draft) -> Draft:
+    """A turn of text alone, with a place for an image at each `<image>`."""
+    first, *others = _PLACEHOLDER.split("".join(map(str, draft.parts)))
+    return replace(draft, parts=[first, *(part for text in others for part in (None, text))])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

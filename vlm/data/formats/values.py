@@ -1,0 +1,36 @@
+"""Values as tables, Arrow and JSON hand them over."""
+
+import ast
+import json
+from typing import Any
+
+from vlm.errors import RowError
+
+Fields = dict[str, Any]
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, dict):  # Arrow's form of an absent mapping
+        return all(map(is_empty, value.values()))
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict | list | bytes):
+        raise RowError(f"{value!r:.80} stands where text belongs. Write it as a string.")
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def from_cell(value: Any) -> Any:
+    """A table's cell holds a list or a mapping as JSON, or as pandas prints it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
