@@ -49,7 +49,8 @@ def user_turn(text: str, images: Sequence[AnyImage] = ()) -> Turn:
         raise InputError(
             f"Images given: {len(images)}; <image> in the prompt: {places}. Write it once for each, or not at all."
         )
-    row = {"messages": [{"role": "user", "content": text}], "images": [_snapshot(image) for image in images]}
+    content = text if text.strip() else "<image>" * len(images)
+    row = {"messages": [{"role": "user", "content": content}], "images": [_snapshot(image) for image in images]}
     return read_conversation(row, Path(), need_answer=False).turns[0]
 
 

@@ -113,6 +113,12 @@ def test_each_fit_shows_what_it_should():
     assert seen == {"stretch": [255, 0, 255], "crop": [255, 255, 255], "pad": [127, 0, 255]}
 
 
+@pytest.mark.parametrize("size", [(2_000_000, 1), (1, 2_000_000)])
+def test_a_thin_strip_is_cropped_before_it_is_enlarged(size):
+    processor = compose_processor(load_tokenizer("bytes"), model_config("llava", "clip", size=336, patch=14))
+    assert processor.pixels(Image.new("RGB", size, "white")).unique().tolist() == [255]
+
+
 def test_the_default_fit_and_filter_are_the_towers(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_center_crop": True, "resample": 2}))
     stock = saved(compose_processor(load_tokenizer("bytes"), model_config("llava"), tmp_path), tmp_path / "saved")

@@ -106,6 +106,16 @@ def test_end_tokens_are_targets_when_they_also_pad():
     assert taught(processor, processor.encode(conversation("a", "b", "c", "d"), None)) == "b<|end|>d<|end|>"
 
 
+@pytest.mark.parametrize("template", ["chatml", "llama3", "drops system"])
+def test_an_answer_needs_no_question_before_it(template):
+    processor = processor_for(template)
+    question, answer = conversation("a", "red").turns
+    talk = Conversation((answer, question, answer, answer, question, answer))
+    example = processor.encode(talk, None)
+    assert example.ids.tolist() == stock_ids(processor.tokenizer, talk)
+    assert taught(processor, example) == "red<|eot|>" * 4
+
+
 def test_context_answers_are_not_taught_and_trailing_turns_are_left_out():
     processor = processor_for("chatml")
     turns = list(conversation("a", "one", "b", "two", "c", "three", "d").turns)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import re
 import sys
 from contextlib import suppress
@@ -8,15 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vlm.console import log, stderr
+from vlm.console import log, printable, stderr
 from vlm.errors import InputError
 
 if TYPE_CHECKING:
     from vlm.dialogue import Dialogue
 
 COMMANDS = "/image FILE adds an image to your next message, /reset starts anew, /quit ends. Ctrl-C stops an answer."
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(
@@ -50,7 +49,7 @@ def chat(
 
     if temperature is None:
         temperature = 1.0 if top_k or top_p < 1 else 0.0
-    if not temperature < float("inf") or not top_p <= 1:
+    if not math.isfinite(temperature + top_p):
         raise InputError("--temperature and --top-p must be finite numbers.")
     images = image or []
     question = user_turn(prompt or "", images)  # a bad image is named before any weights load
@@ -121,6 +120,6 @@ def _say_if_cut(dialogue: Dialogue) -> None:
 def _write(text: str) -> None:
     """A terminal would obey the control characters that a model writes, so there they are shown as escapes."""
     if sys.stdout.isatty():
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+        text = printable(text)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tokenizers import AddedToken, Tokenizer, models
 
+from vlm.console import warn_once
 from vlm.errors import InputError, RowError, did_you_mean
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Encoder:
         self._pipelines = {place: _pipeline(tokenizer.backend_tokenizer, place) for place in get_args(Place)}
         self._remembered = lru_cache(maxsize=4096)(self._stretch)
         self._spellings = cache(self._compile_spellings)
+        _warn_of_normalized(added.values(), tokenizer.backend_tokenizer)
 
     def protect(self, text: str, meant: Collection[str] = ()) -> str:
         """Marks every spelling of a control token in users' text as text, but for those that are `meant`."""
@@ -106,7 +108,7 @@ class Encoder:
             if index not in self._forbidden:
                 spelled.append(index)
                 continue
-            token = pipeline.id_to_token(index)
+            token = pipeline.id_to_token(index) or ""
             letters = [each for letter in token for each in pipeline.encode(letter).ids]
             if not self._forbidden.isdisjoint(letters):
                 raise RowError(f"this tokenizer can write {token!r} only as a special token. Remove it from the text.")
@@ -128,6 +130,16 @@ class Encoder:
 def _refuse_surrogates(text: str) -> None:
     if not text.isascii() and (found := _SURROGATE.search(text)):
         raise RowError(f"the text holds half of a character ({found[0]!a}). Remove it, or save the text as UTF-8.")
+
+
+def _warn_of_normalized(tokens: Iterable[AddedToken], backend: Tokenizer) -> None:
+    for token in tokens if backend.normalizer else ():
+        if token.normalized and backend.normalizer.normalize_str(token.content) != token.content:
+            warn_once(
+                f"The tokenizer matches {token.content} only after normalizing text, so transformers may give other "
+                'ids around it than are used here. Set "normalized": false for its added tokens in tokenizer.json.'
+            )
+            return
 
 
 def _any_token(tokens: Iterable[AddedToken]) -> str:

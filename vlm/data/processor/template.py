@@ -33,11 +33,11 @@ class ChatTemplate:
             whole = self._render(self._messages([_QUESTION, _ANSWER]), prompting=False)
         except RowError as error:
             raise InputError(f"The model cannot hold even a question and an answer: {error}") from None
-        cue = _shared_start(prompt.partition(SEAM)[2], whole.partition(SEAM)[2])
-        self._cue = cue.lstrip() or cue  # what the template writes between a question and its answer
         closing = whole.partition(_ANSWERED)[2].lstrip()
         self.end_token = max(filter(closing.startswith, encoder.control), key=len, default=tokens["eos_token"])
         self._ending = re.compile(rf"\s*{re.escape(self.end_token)}")
+        between = _shared_start(prompt.partition(SEAM)[2], whole.partition(SEAM)[2])
+        self._cue = between.lstrip().removeprefix(self.end_token).lstrip() or between  # announces an answer
         try:
             self._render(self._messages([_SYSTEM, _QUESTION]), prompting=True)
             self._takes_system = True

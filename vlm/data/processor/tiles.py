@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from vlm.batch import ImageSource
 from vlm.config.architecture import VisionConfig
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from transformers import BaseImageProcessor, ProcessorMixin
 
 ImageFit = Literal["stretch", "crop", "pad"]
+
+_LONGEST_PADDED = 16_384  # pixels
+_THINNEST_CROPPED = 500  # the long side over the short one
 
 
 class Tiler:
@@ -34,8 +38,9 @@ class Tiler:
         """(tiles, 3, size, size) uint8."""
         # Idefics3's padding evens out a batch and makes floats; Llava's is the padding to a square.
         options = {"do_pad": False} if self._is_idefics else {}
+        image = load_image(source) if self._is_idefics else self._bounded(load_image(source))
         pixels = self._stock.image_processor(
-            [load_image(source)], do_rescale=False, do_normalize=False, return_tensors="pt", **options
+            [image], do_rescale=False, do_normalize=False, return_tensors="pt", **options
         )["pixel_values"]
         return pixels.reshape(-1, *pixels.shape[-3:])
 
@@ -49,6 +54,16 @@ class Tiler:
         placed = [self._placeholder(source) for source in sources]
         text = first + "".join(image + after for image, after in zip(placed, rest, strict=True))
         return text, [image.count(self.image_token) for image in placed]
+
+    def _bounded(self, image: Image.Image) -> Image.Image:
+        """Padding or enlarging a long thin strip would take gigabytes, so it first loses what would not be seen."""
+        resizer, (width, height) = self._stock.image_processor, image.size
+        if getattr(resizer, "do_pad", False):
+            image.thumbnail((_LONGEST_PADDED, _LONGEST_PADDED))
+        elif resizer.do_center_crop and max(width, height) > (longest := _THINNEST_CROPPED * min(width, height)):
+            left, top = max(width - longest, 0) // 2, max(height - longest, 0) // 2
+            return image.crop((left, top, width - left, height - top))
+        return image
 
     def _placeholder(self, source: ImageSource) -> str:
         if not self._is_idefics:
