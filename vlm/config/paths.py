@@ -10,7 +10,7 @@ from vlm.config.recipe import RANDOM_TOKENS
 _MODELS = re.compile(r"model\.(pretrained|tokenizer|(language|vision)(\.base)?)")
 _DATA = re.compile(r"data\.(train|valid|stages\.\d+\.train)(\.\d+(\.path)?)?|eval\.(questions|answers)")
 _PLACES = re.compile(r"output|parallel\.deepspeed|(data|eval)\.(.+\.)?images")
-_HUB_ID = re.compile(r"[\w-]+/[\w.-]+")
+_HUB_ID = re.compile(r"[\w-]+/[\w.-]+(@[\w./-]+)?")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt|gz|parquet|arrow|xlsx?|model)", re.IGNORECASE)
 
 
