@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -96,11 +96,10 @@ class Boundaries(NamedTuple):
     shared: Tensor  # () bool, whether any group has a shared prefix; stays on the host
 
     def to(self, device: torch.device) -> Boundaries:
-        return self._replace(
-            positions=self.positions.to(device, non_blocking=True),
-            visible_until=self.visible_until.to(device, non_blocking=True),
-            group_start=self.group_start.to(device, non_blocking=True),
-        )
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> Boundaries:
+        return Boundaries(move(self.positions), move(self.visible_until), move(self.group_start), *self[3:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +112,8 @@ class Images:
     rows: Tensor  # (S,) the image slots in the stream
     features: Tensor  # (S,) for each slot, its index among all tiles' tokens
 
-    def to(self, device: torch.device) -> Images:
-        moved = {name: getattr(self, name).to(device, non_blocking=True) for name in ("pixels", "rows", "features")}
-        return replace(self, **moved)
+    def map(self, move: Callable[[Tensor], Tensor]) -> Images:
+        return replace(self, pixels=move(self.pixels), rows=move(self.rows), features=move(self.features))
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,10 +127,9 @@ class Batch:
     images: Images | None
 
     def to(self, device: torch.device) -> Batch:
-        return Batch(
-            ids=self.ids.to(device, non_blocking=True),
-            boundaries=self.boundaries.to(device),
-            rows=self.rows.to(device, non_blocking=True),
-            targets=self.targets.to(device, non_blocking=True),
-            images=self.images and self.images.to(device),
-        )
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> Batch:
+        """Applies `move` to every tensor that the device needs."""
+        images = self.images and self.images.map(move)
+        return Batch(move(self.ids), self.boundaries.map(move), move(self.rows), move(self.targets), images)

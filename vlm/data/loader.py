@@ -5,7 +5,7 @@ Threads are enough: tokenizing, decoding and resizing all run outside Python's l
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ class Packing:
     fewest_batches: int = 1
     multiple: int = 1  # of tokens and of supervised rows
     pad_to_budget: bool = False
+    pinned: bool = False  # only a copy from pinned memory lets the host run ahead of a GPU
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ class Loader:
                 self._pending[ahead] = self._planner.submit(lambda n: self.pack(self._dataset.step(n)), ahead)
         return self._pending[number]
 
+    def change_budget(self, token_budget: int) -> None:
+        """Packs anew the steps that were prepared ahead."""
+        self.packing = replace(self.packing, token_budget=token_budget)
+        while self._pending:
+            self._pending.popitem()[1].cancel()
+
     def validation(self, batch_size: int, limit: int | None) -> Iterator[Step]:
         """All validation samples, or `limit` of them at even intervals."""
         samples = self._dataset.validation
@@ -79,8 +86,9 @@ class Loader:
                 if slot.source.key not in decoded:
                     decoded[slot.source.key] = self._decoders.submit(self._decode, slot.source, example.origin)
         length = packing.token_budget if packing.pad_to_budget else 1
+        batches = (pack(batch, lambda image: decoded[image.key].result(), packing.multiple, length) for batch in own)
         return Step(
-            batches=[pack(batch, lambda image: decoded[image.key].result(), packing.multiple, length) for batch in own],
+            batches=[batch.map(Tensor.pin_memory) if packing.pinned else batch for batch in batches],
             tokens=sum(len(example) for example in examples),
             targets=sum(int((example.targets != IGNORE_INDEX).sum()) for example in examples),
         )

@@ -1,5 +1,7 @@
 """Whether a Triton kernel can run, with one warning when a GPU has to do without it."""
 
+import os
+import shutil
 from functools import cache
 from importlib.util import find_spec
 
@@ -15,7 +17,7 @@ def use_triton(kernel: str, device: torch.device, dtype: torch.dtype, obstacle: 
         return False
     obstacle = obstacle or ("float64" if dtype == torch.float64 else _missing(device))
     if obstacle:
-        warn_once(f"The fast {kernel} kernel does not work with {obstacle}, so plain PyTorch runs, which is slower.")
+        warn_once(f"The fast path for {kernel} does not work with {obstacle}. Plain PyTorch runs, and is slower.")
     return not obstacle
 
 
@@ -23,6 +25,8 @@ def use_triton(kernel: str, device: torch.device, dtype: torch.dtype, obstacle: 
 def _missing(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "a PyTorch that lacks Triton"
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return "a machine that lacks a C compiler, which Triton needs"
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return "a GPU other than NVIDIA's Ampere and later"
     return None

@@ -9,14 +9,21 @@ from torch.utils._pytree import tree_leaves
 
 from vlm.model import Model
 
+# There is a graph for each mixer, for the last block, for validation, for recomputation and for a tower's single
+# image. Past its own limit of 8, the compiler would give up and run blocks as they are.
+MOST_GRAPHS = 64
+
 
 def compile_blocks(model: Model, backend: str = "inductor") -> None:
     """Equal blocks share their code. FSDP's hooks stay outside, since they hang on the module and not on `forward`."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
     for block in model.blocks():
         block.forward = _for_any_length(torch.compile(block.forward, backend=backend, dynamic=False))  # type: ignore[method-assign]
 
 
 def _for_any_length(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Every tensor that a block takes has its tokens, rows, groups or tiles first, and only that size varies."""
+
     def call(*args: Any) -> Tensor:
         for tensor in tree_leaves(args):
             if isinstance(tensor, Tensor) and tensor.dim():

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from vlm.config.recipe import Recipe
 from vlm.data.loader import Step
@@ -80,6 +80,17 @@ class TorchEngine:
 
     def restore(self, load: Callable[[dict[str, Piece]], None], step: int) -> None:
         load(self.state())
+
+    def discard_step(self) -> None:
+        """Forgets a `backward` that an exception cut short. Only for a single rank, which nobody waits for."""
+        objective = self._objective
+        if isinstance(objective, FSDPModule):
+            # Ending the pass as autograd would have puts FSDP at rest; torch 2.11 has no public way to.
+            objective.set_requires_gradient_sync(True)
+            objective.set_reshard_after_backward(True)
+            for _ in range(2):  # the first time passes over the blocks that had finished
+                fully_shard.state(objective)._root_post_backward_final_callback()  # type: ignore[attr-defined]
+        objective.zero_grad()
 
     def _run(self, step: Step) -> Tensor:
         self._objective.step = step

@@ -85,6 +85,10 @@ def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
     precision = train.precision if train.precision != "auto" else "bf16" if has_bf16 else "fp32"
     if precision == "fp32" and train.optimizer_state == "bf16":
         raise InputError("train.optimizer_state=bf16 needs train.precision=bf16 or fp8, and this run is in fp32.")
+    if precision == "fp8" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        raise InputError(f"{torch.cuda.get_device_name()} has no float8. Set train.precision=bf16.")
+    if precision == "fp8" and not torch.cuda.is_available():
+        log.warning("A CPU only imitates float8's rounding, which is slower than any other precision.")
     if train.min_lr > train.lr:
         raise InputError(f"train.min_lr ({train.min_lr}) is above train.lr ({train.lr}). Lower it.")
     for pattern in train.no_decay or ():
@@ -98,6 +102,8 @@ def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
     projector_lr, vision_lr = lr, lr
     if blueprint.config.vision is not None:
         if blueprint.is_new("projector"):
+            if "projector" in train.freeze:
+                raise InputError("train.freeze names the projector, but it is new and random. Let it train.")
             projector_lr = max(lr, min(10 * lr, NEW_PROJECTOR_LR))
         if not blueprint.is_new("vision") and not (train.lora and "vision" in train.lora.parts):
             vision_lr = lr / 10

@@ -1,12 +1,14 @@
 """Chooses the size of a micro-batch, and whether to recompute, from the memory at hand."""
 
 import math
+import os
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 from vlm.console import log
+from vlm.kernels.loss import LOGITS_IN_A_CHUNK
 from vlm.model import Model
 from vlm.parallel.parameters import declared
 from vlm.parallel.world import World
@@ -15,9 +17,13 @@ from vlm.train.sharding import compute_dtype
 
 GIB = 1 << 30
 # Tokens beyond which a larger micro-batch is no faster.
-ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}
+ENOUGH_TOKENS = {"cpu": 2048, "cuda": 12288}
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
+NEEDS_LESS = (
+    "These need less: train.lora, train.optimizer_state=bf16, parallel.zero=3 with more ranks, parallel.tp, "
+    "a lower data.max_length."
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class MemoryPlan:
 def plan_memory(job: Job, model: Model, world: World) -> MemoryPlan:
     """For this rank's model, before it has storage. All ranks get the plan that suits the tightest of them."""
     train, layout, kind = job.recipe.train, job.recipe.parallel, world.device.type
-    free = capacity(world) - _state_bytes(job, model, world)
+    free = capacity(world) - _state_bytes(job, model, world) - _scratch_bytes(job, model, world)
     # A pipeline stage holds the activations of several micro-batches at once.
     held = layout.pp * (2 if layout.pp > 1 and layout.schedule == "afab" else 1)
 
@@ -41,20 +47,39 @@ def plan_memory(job: Job, model: Model, world: World) -> MemoryPlan:
         recompute = tokens_that_fit(False) < max(job.dataset.longest, train.token_budget or FEWEST_TOKENS[kind])
     budget = train.token_budget or min(ENOUGH_TOKENS[kind], tokens_that_fit(recompute))
     if budget < job.dataset.longest and tokens_that_fit(recompute) < job.dataset.longest:
-        log.warning(
-            "The model may not fit in memory. These need less: train.lora, train.optimizer_state=bf16, "
-            "parallel.zero=3 with more ranks, parallel.tp, a lower data.max_length."
-        )
+        log.warning(f"The model may not fit in memory. {NEEDS_LESS}")
     if layout.pp > 1 and train.token_budget is None:
         # Micro-batches are padded to the budget, and it takes several to keep the stages busy.
         budget = min(budget, job.dataset.longest * math.ceil(train.batch_size / (world.dp * 4 * layout.pp)))
     return MemoryPlan(max(budget, job.dataset.longest), recompute)
 
 
+def shrink(plan: MemoryPlan, tokens: int, job: Job) -> MemoryPlan | None:
+    """The plan to try next, if there is one, when a micro-batch of so many tokens did not fit."""
+    tokens, longest = min(tokens, plan.token_budget), job.dataset.longest
+    if tokens > longest:
+        return MemoryPlan(max(longest, tokens * 2 // 3), plan.recompute)
+    if plan.recompute or job.recipe.train.recompute is False:
+        return None
+    return MemoryPlan(longest, recompute=True)
+
+
+def caches_features(job: Job, model: Model, world: World) -> bool:
+    # A GPU's memory is worth more than the few repeats within one epoch.
+    repeats = world.device.type == "cpu" or job.steps > job.dataset.steps_per_epoch
+    return model.vision is not None and not model.trains_tower and repeats and job.recipe.train.feature_cache_gib > 0
+
+
+def avoid_fragmentation(device: torch.device) -> None:
+    """Micro-batches of ever new lengths leave gaps between allocations, unless segments can grow."""
+    if device.type == "cuda" and os.environ.keys().isdisjoint({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def capacity(world: World) -> float:
     """The bytes that this rank may plan with."""
     if world.device.type == "cuda":
-        return 0.9 * (torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device))
+        return 0.95 * (torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device))
     return 0.7 * psutil.virtual_memory().total / world.size
 
 
@@ -67,6 +92,15 @@ def _state_bytes(job: Job, model: Model, world: World) -> float:
     trained = on_device * 3 * state / shards[0] + state / shards[1] + has_copy * working / shards[2]
     tensors = [each.tensor for each in declared(model).values()]
     return sum(tensor.numel() * (trained if tensor.requires_grad else working / shards[2]) for tensor in tensors)
+
+
+def _scratch_bytes(job: Job, model: Model, world: World) -> float:
+    """What does not grow with the tokens: the feature cache, float8 weights, logits, and the tables' new gradients."""
+    train, decoder = job.recipe.train, job.blueprint.config.language
+    cache = train.feature_cache_gib * GIB * caches_features(job, model, world)
+    float8 = sum(weight.numel() for weight in model.language.blocks.parameters()) * (train.precision == "fp8")
+    head = LOGITS_IN_A_CHUNK[world.device.type] + 3 * decoder.vocabulary * decoder.width / world.tp.size
+    return cache + float8 + head * compute_dtype(job.recipe).itemsize
 
 
 def _activation_bytes(job: Job, model: Model, recompute: bool) -> float:
@@ -85,4 +119,5 @@ def _activation_bytes(job: Job, model: Model, recompute: bool) -> float:
         patches * (blocks * (width if recompute else per_block) + per_block)
         for blocks, width, per_block, patches in stacks
     )
-    return values * compute_dtype(job.recipe).itemsize
+    # Uncompiled blocks keep more of what lies between their products.
+    return values * compute_dtype(job.recipe).itemsize * (1.25 if job.recipe.train.compile is False else 1)

@@ -7,8 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vlm.console import warn_once
+from vlm.console import log, warn_once
 from vlm.data.loader import Loader, Packing, Step
+from vlm.errors import RunError
+from vlm.kernels.support import use_triton
 from vlm.model import Model
 from vlm.parallel.layers import Linear
 from vlm.parallel.parameters import pieces
@@ -17,13 +19,14 @@ from vlm.train.calibration import calibrated_projector
 from vlm.train.compilation import compile_blocks
 from vlm.train.engine import Engine, TorchEngine
 from vlm.train.job import Job
-from vlm.train.memory import GIB, MemoryPlan, plan_memory
+from vlm.train.memory import GIB, NEEDS_LESS, MemoryPlan, avoid_fragmentation, caches_features, plan_memory, shrink
 from vlm.train.schedule import rate_factor
 from vlm.train.stages import plan_stages
 from vlm.vision.feature_cache import FeatureCache
 
 GPU_TOKEN_MULTIPLE = 128
 MOST_WORKERS = 8
+SMALLEST_FLOAT8_SIDE = 256  # of a weight; below it, the casts cost more than the product saves
 
 
 class Trainer:
@@ -33,6 +36,7 @@ class Trainer:
         stage = plan_stages(job)[world.rank_along("pp")] if recipe.parallel.pp > 1 else None
         self.model = Model(job.blueprint.config, world.tp, stage, recipe.train.lora)
         self.model.freeze(recipe.train.freeze)
+        avoid_fragmentation(world.device)
         self.plan = plan or plan_memory(job, self.model, world)
         self._choose_fast_paths()
 
@@ -44,7 +48,7 @@ class Trainer:
 
     def train(self, number: int, step: Step) -> Tensor:
         """One optimizer step. Returns (loss, gradient norm) on the device."""
-        loss = self.engine.backward(step)
+        loss = self._backward(number, step)
         return torch.stack([loss, self.engine.update(number, self.rate_factor(number))])
 
     def rate_factor(self, number: int) -> float:
@@ -56,18 +60,39 @@ class Trainer:
         results = [(self.engine.evaluate(step), step.targets) for step in steps]
         return sum(float(loss) * targets for loss, targets in results) / sum(targets for _, targets in results)
 
-    def _choose_fast_paths(self) -> None:
-        model, train, on_gpu = self.model, self.job.recipe.train, self.world.device.type == "cuda"
+    def _backward(self, number: int, step: Step) -> Tensor:
+        """Out of memory, it tries the same step again in smaller micro-batches."""
+        while True:
+            try:
+                return self.engine.backward(step)
+            except torch.OutOfMemoryError:
+                plan = shrink(self.plan, max(len(batch.ids) for batch in step.batches), self.job)
+            if plan is None:
+                raise RunError(f"Step {number} is out of memory, even with one sample at a time. {NEEDS_LESS}")
+            settings = f"train.token_budget={plan.token_budget} train.recompute={str(plan.recompute).lower()}"
+            if self.world.size > 1 or not isinstance(self.engine, TorchEngine):  # others may be inside a collective
+                raise RunError(f"Step {number} is out of memory. Run the same command with {settings} to carry on.")
+            log.warning(f"Step {number} ran out of memory, and is tried again with {settings}.")
+            self.engine.discard_step()
+            self.plan = plan
+            self._set_recomputation()
+            self.loader.change_budget(plan.token_budget)
+            step = self.loader.step(number)
+
+    def _set_recomputation(self) -> None:
+        model = self.model
         for block in model.blocks():
             block.recompute = self.plan.recompute and (model.trains_tower or block in model.language.blocks.values())
+
+    def _choose_fast_paths(self) -> None:
+        model, train = self.model, self.job.recipe.train
+        self._set_recomputation()
         for layer in model.language.blocks.modules() if train.precision == "fp8" else ():
             if isinstance(layer, Linear):
-                layer.float8 = all(size % 16 == 0 and size >= 256 for size in layer.weight.shape)
-        if on_gpu if train.compile is None else train.compile:
+                layer.float8 = min(layer.weight.shape) >= SMALLEST_FLOAT8_SIDE
+        if use_triton("blocks", self.world.device, torch.float32) if train.compile is None else train.compile:
             compile_blocks(model)
-        # A GPU's memory is worth more than the few repeats within one epoch.
-        repeats = not on_gpu or self.job.steps > self.job.dataset.steps_per_epoch
-        if model.vision is not None and not model.trains_tower and repeats and train.feature_cache_gib:
+        if caches_features(self.job, model, self.world):
             model.feature_cache = FeatureCache(int(train.feature_cache_gib * GIB))
 
     def _packing(self) -> Packing:
@@ -79,7 +104,8 @@ class Trainer:
         on_gpu = world.device.type == "cuda"
         multiple = math.lcm(GPU_TOKEN_MULTIPLE if on_gpu else 1, world.tp.size if world.tp.sequence else 1)
         stages = recipe.parallel.pp
-        return Packing(self.plan.token_budget, share_prefix, world.dp, world.dp_rank, stages, multiple, stages > 1)
+        budget, padded = self.plan.token_budget, stages > 1
+        return Packing(budget, share_prefix, world.dp, world.dp_rank, stages, multiple, padded, pinned=on_gpu)
 
     def _workers(self) -> int:
         if self.job.recipe.data.workers is not None:

@@ -23,6 +23,7 @@ class _Stretch:
         return self.end - self.start
 
 
+@torch.compiler.disable
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, visible_until: Tensor, groups: Tensor, scale: float) -> Tensor:
     """q (T, H, D), k and v (T, Hkv, D) -> (T, H, D)."""
     visible_until = visible_until.cpu()

@@ -90,7 +90,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _passes(hidden: Tensor) -> ModuleType:
-    if not use_triton("loss", hidden.device, hidden.dtype):
+    if not use_triton("the loss", hidden.device, hidden.dtype):
         return reference
     from vlm.kernels.loss import fused
 

@@ -1,0 +1,98 @@
+"""The whole GPU path, with compiled blocks and FSDP2 under NCCL, against fp32 on the CPU."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from tests.support.compare import assert_same_tensors
+from tests.support.recipes import metrics, tiny_recipe
+from vlm import chat, load_recipe, train_model
+from vlm.data.loader import Loader, Packing
+from vlm.model import Model
+from vlm.parallel.parameters import materialize
+from vlm.parallel.world import joined
+from vlm.train.job import prepare
+from vlm.train.trainer import Trainer, fill
+
+pytestmark = pytest.mark.gpu
+
+WIDE = "model.language={base: llama-tiny, width: 256, heads: 4, kv_heads: 4, mlp_width: 512}"
+CASES = {  # the kind of recipe, its settings, and how far a gradient may be off
+    "vlm": ("vlm", ["model.language=llama-tiny", "train.freeze=[]"], 0.03),
+    "lora": ("vlm", ["train.lora={rank: 4}", "train.recompute=true", "train.optimizer_state=bf16"], 0.03),
+    "fp8": ("llama", [WIDE, "train.precision=fp8"], 0.2),
+    "gpt2": ("gpt2", ["model.language=gpt2-tiny"], 0.03),
+    "mamba": ("mamba", ["model.language=mamba-tiny"], 0.03),
+    "fp32 offloaded": ("llama", ["train.precision=fp32", "parallel.offload=true", "train.compile=false"], 1e-4),
+}
+
+
+def gradients_on_the_cpu(trainer):
+    job, model = trainer.job, Model(trainer.job.blueprint.config, lora=trainer.job.recipe.train.lora)
+    materialize(model)
+    model.freeze(job.recipe.train.freeze)
+    fill(job, trainer.projector_start, model)
+    with closing(Loader(job.dataset, job.blueprint.processor.pixels, Packing(10_000), 0, 1)) as loader:
+        step = loader.step(1)
+    (sum(map(model, step.batches)) / step.targets).backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_match_the_cpus(tmp_path, case):
+    kind, settings, tolerance = CASES[case]
+    job = prepare(load_recipe(tiny_recipe(tmp_path, kind), settings))
+    with joined(job.recipe.parallel) as world:
+        trainer = Trainer(job, world)
+        with closing(trainer.loader):
+            trainer.engine.backward(trainer.loader.step(1))
+        actual = {name: piece.tensor.cpu() for name, piece in trainer.engine.gradients().items()}
+        assert_same_tensors(actual, gradients_on_the_cpu(trainer), tolerance)
+        assert trainer.engine.update(1, 1.0).isfinite()
+
+
+def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path):
+    job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["model.language=llama-tiny"]))
+    with joined(job.recipe.parallel) as world:
+        trainer = Trainer(job, world)
+        trainer.loader.change_budget(10_000)
+        with closing(trainer.loader):
+            steps = [trainer.loader.pack(job.dataset.step(1) * copies) for copies in (1, 5, 20)]
+            steps.append(trainer.loader.pack(job.dataset.step(2)[:1]))
+        trainer.train(1, steps[0])
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                results = [trainer.train(number, step) for number, step in enumerate(steps[1:], 2)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert torch.stack(results).isfinite().all()
+
+
+def test_a_run_learns_resumes_and_chats(tmp_path):
+    settings = ["model.language=llama-tiny", "train.steps=30", "train.lr=3e-3", "data.valid_fraction=0.2"]
+    recipe = load_recipe(tiny_recipe(tmp_path), settings)
+    train_model(recipe)
+    run = train_model(recipe, ["train.steps=32", "train.allow_changes=true"]).output
+    losses = metrics(run, "loss")[:, 0]
+    assert len(losses) == 32
+    assert losses[-1] < losses[0] / 2
+    assert chat(run, "abc.", tmp_path / "0.png", max_new_tokens=8)
+
+
+def test_a_step_survives_running_out_of_memory(tmp_path):
+    settings = ["model.language=llama-tiny", "data.max_length=512", "train.batch_size=256", "train.compile=false"]
+    data = ["data.train=random", "train.token_budget=131072", "train.steps=2"]
+    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), settings + data)
+    expected = metrics(train_model(recipe).output, "loss", "grad_norm")
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**29
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    failures = torch.cuda.memory_stats()["num_ooms"]
+    try:
+        actual = metrics(train_model(recipe.replace(output=str(tmp_path / "tight"))).output, "loss", "grad_norm")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > failures
+    assert actual == pytest.approx(expected, rel=1e-2)

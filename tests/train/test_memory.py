@@ -1,0 +1,67 @@
+"""The memory plan, and what happens when it was too bold."""
+
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+import pytest
+import torch
+
+from tests.support.recipes import tiny_recipe
+from vlm import load_recipe
+from vlm.config.recipe import Recipe
+from vlm.errors import RunError
+from vlm.model import Model
+from vlm.parallel.world import joined
+from vlm.train import memory
+from vlm.train.job import prepare
+from vlm.train.trainer import Trainer
+
+
+def first_step(recipe, trouble=lambda trainer: None):
+    """Its loss and gradient norm, and the plan that it ended with."""
+    job = prepare(load_recipe(recipe, ["train.compile=false", "model.language.layers=3"]))
+    with joined(job.recipe.parallel) as world:
+        trainer = Trainer(job, world)
+        trouble(trainer)
+        with closing(trainer.loader):
+            return trainer.train(1, trainer.loader.step(1)).tolist(), trainer.plan
+
+
+def fail(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(("precision", "in_backward"), [("fp32", True), ("bf16", False), ("bf16", True)])
+def test_a_step_that_ran_out_of_memory_is_the_same_step(tmp_path, precision, in_backward):
+    """The middle block fails from the second micro-batch on, until it recomputes. bf16 runs under FSDP."""
+    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), [f"train.precision={precision}", "train.token_budget=90"])
+    calls = count()
+
+    def too_large(block, args):
+        if next(calls) and not block.recompute:
+            args[0].register_hook(fail) if in_backward else fail()
+
+    actual, plan = first_step(recipe, lambda trainer: trainer.model.blocks()[1].register_forward_pre_hook(too_large))
+    assert plan == memory.MemoryPlan(token_budget=45, recompute=True)
+    assert actual == pytest.approx(first_step(recipe)[0], rel=1e-5 if precision == "fp32" else 5e-3)
+
+
+def test_a_sample_that_never_fits_gets_advice(tmp_path):
+    with pytest.raises(RunError, match=r"even with one sample at a time.*train\.lora"):
+        first_step(tiny_recipe(tmp_path, "llama"), lambda trainer: trainer.model.register_forward_pre_hook(fail))
+
+
+def test_less_memory_means_smaller_micro_batches_and_then_recomputation(monkeypatch):
+    job = prepare(
+        Recipe(model={"language": "llama-1b"}, data={"train": "random", "max_length": 256}, train={"steps": 1})
+    )
+    plans = []
+    with joined(job.recipe.parallel) as world:
+        world = replace(world, device=torch.device("cpu"))
+        fixed = memory._state_bytes(job, model := Model(job.blueprint.config), world)
+        for gib in (50, 5, 3.4):
+            monkeypatch.setattr(memory, "capacity", lambda _, gib=gib: fixed + gib * memory.GIB)
+            plans.append(memory.plan_memory(job, model, world))
+    assert [plan.recompute for plan in plans] == [False, False, True]
+    assert plans[0].token_budget > plans[1].token_budget > 256
