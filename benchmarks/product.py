@@ -1,0 +1,85 @@
+"""Our side of the comparison: the trainer, loader and engine of `vlm train`, fed a workload's random samples."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from benchmarks.workloads import IMAGE_SIZE, IMAGE_TOKENS, TOWER, Sample, Workload
+from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
+from vlm.config.recipe import RANDOM_TOKENS, Recipe
+from vlm.parallel.world import World
+from vlm.train.job import prepare
+from vlm.train.trainer import Trainer
+
+SMALL = {"layers": 2, "vocab_size": 32064}
+SETTINGS = {
+    "bf16": {"precision": "bf16", "optimizer_state": "bf16"},  # the peer's state is bf16 too
+    "fp8": {"precision": "fp8", "optimizer_state": "bf16"},
+    "default": {},
+}
+
+
+def recipe_for(workload: Workload, setting: str, steps: int, small: bool = False) -> Recipe:
+    """A `small` model has few blocks of the real shape, so it compiles the real model's code."""
+    model: dict[str, object] = {"language": {"base": workload.decoder} | (SMALL if small else {})}
+    if workload.images:
+        model |= {"vision": {"base": TOWER} | ({"layers": 2} if small else {}), "projector": "llava"}
+    freeze = ["vision"] if workload.trains_decoder else ["vision", "language"]
+    train = {"steps": steps, "batch_size": workload.samples, "lr": 1e-5, "freeze": freeze, **SETTINGS[setting]}
+    return Recipe(model=model, data={"train": RANDOM_TOKENS}, train=train)
+
+
+@dataclass(frozen=True)
+class RandomSamples:
+    """A `Dataset` in which no image ever comes back in a later step."""
+
+    workload: Workload
+    vocabulary: int
+    steps_per_epoch = 2**31
+    validation = ()
+    fingerprint = ""
+
+    @property
+    def longest(self) -> int:
+        return int(self.workload.lengths().max()) + IMAGE_TOKENS * bool(self.workload.images)
+
+    def step(self, step: int) -> list[Example]:
+        return [_example(sample, step) for sample in self.workload.step(step, self.vocabulary)]
+
+
+def _example(sample: Sample, step: int) -> Example:
+    targets = np.full(len(sample.ids), IGNORE_INDEX)
+    answer = min(sample.answer, len(sample.ids) - 1)
+    targets[-answer - 1 : -1] = sample.ids[-answer:]
+    if sample.image is None:
+        return Example(sample.ids, targets)
+    seed = ImageSource(np.array([step, sample.image]).tobytes())
+    return Example(sample.ids, targets, (ImageSlot(seed, np.arange(IMAGE_TOKENS)),))
+
+
+def _random_pixels(seed: ImageSource) -> torch.Tensor:
+    random = np.random.default_rng(list(seed.content))
+    return torch.from_numpy(random.integers(256, size=(1, 3, IMAGE_SIZE, IMAGE_SIZE), dtype=np.uint8))
+
+
+def build(workload: Workload, recipe: Recipe, world: World) -> Trainer:
+    job = prepare(recipe)
+    blueprint = replace(job.blueprint, processor=SimpleNamespace(pixels=_random_pixels))
+    dataset = RandomSamples(workload, blueprint.config.language.vocabulary)
+    return Trainer(replace(job, blueprint=blueprint, dataset=dataset), world)
+
+
+def time_steps(trainer: Trainer) -> list[float]:
+    """The seconds of each optimizer step, with any wait for the loader and the copies to the GPU."""
+    seconds = []
+    with closing(trainer.loader):
+        for number in range(1, trainer.job.steps + 1):
+            start = time.perf_counter()
+            results = trainer.train(number, trainer.loader.step(number)).cpu()
+            seconds.append(time.perf_counter() - start)
+            assert results.isfinite().all(), f"step {number} gave the loss and gradient norm {results.tolist()}"
+    return seconds

@@ -1,0 +1,138 @@
+"""Times our training step beside transformers + Liger on one GPU, and writes results.json.
+
+python -m benchmarks.training [WORKLOAD ...]
+
+Each case has a process of its own. All of them compile at once, and then they are timed one at a time.
+"""
+
+import argparse
+import gc
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import product
+from benchmarks.workloads import TIMED_STEPS, WARM_UP_STEPS, WORKLOADS
+from vlm.checkpoint.blueprint import sketch_model
+from vlm.config.recipe import ParallelSection
+from vlm.parallel.world import joined
+
+STEPS = WARM_UP_STEPS + TIMED_STEPS
+SETTINGS = {  # the largest models come last, when the other processes have left the GPU
+    "vlm-1b": ("peer", "bf16", "fp8", "default"),
+    "vqa-1b": ("peer", "bf16"),
+    "llama-1b": ("peer", "bf16", "fp8"),
+    "llava-7b-align": ("peer", "bf16", "fp8"),
+    "llava-7b": ("peer", "bf16"),
+}
+Result = dict[str, Any]
+
+
+class Case(NamedTuple):
+    workload: str
+    setting: str
+
+
+def run_ours(case: Case, wait_for_turn: Callable[[], None]) -> Result:
+    workload = WORKLOADS[case.workload]
+    few = replace(workload, samples=workload.samples // 8)
+    with joined(ParallelSection()) as world:
+        small = product.recipe_for(few, case.setting, steps=1, small=True)
+        (compile_seconds,) = product.time_steps(product.build(few, small, world))
+        wait_for_turn()
+        trainer = product.build(workload, product.recipe_for(workload, case.setting, STEPS), world)
+        train = trainer.job.recipe.train
+        settings = {"precision": train.precision, "optimizer_state": train.optimizer_state, **vars(trainer.plan)}
+        return {"seconds": product.time_steps(trainer), "compile_seconds": round(compile_seconds), **settings}
+
+
+def run_peer(case: Case, wait_for_turn: Callable[[], None]) -> Result:
+    from benchmarks import peer
+
+    workload = WORKLOADS[case.workload]
+    small, whole = (sketch_model(product.recipe_for(workload, "bf16", 1, small).model)[0] for small in (True, False))
+    peer.time_steps(replace(workload, samples=2), small, steps=1)
+    wait_for_turn()
+    return {"seconds": peer.time_steps(workload, whole, STEPS)}
+
+
+def work(case: Case, parent: Connection) -> None:
+    def wait_for_turn() -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        parent.send("ready")
+        parent.recv()
+
+    result = (run_peer if case.setting == "peer" else run_ours)(case, wait_for_turn)
+    rate = WORKLOADS[case.workload].tokens / median(result["seconds"][WARM_UP_STEPS:])
+    peak, device = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
+    parent.send(result | {"tokens_per_s": round(rate), "peak_gib": round(peak, 1), "device": device})
+
+
+def measure(cases: list[Case], save: Callable[[dict[Case, Result]], None]) -> dict[Case, Result]:
+    """A case that fails prints its error and is left out."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
+    spawn, workers, results = get_context("spawn"), {}, {}
+    for case in cases:
+        pipe, childs_end = spawn.Pipe()
+        workers[case] = spawn.Process(target=work, args=(case, childs_end)), pipe
+        workers[case][0].start()
+        childs_end.close()
+    for _, pipe in workers.values():
+        with suppress(EOFError):
+            pipe.recv()
+    for case, (process, pipe) in workers.items():
+        with suppress(EOFError, ConnectionError):
+            pipe.send("go")
+            results[case] = pipe.recv()
+        process.join()
+        print(time.strftime("%X"), *case, results.get(case, "failed"), flush=True)
+        save(results)
+    return results
+
+
+def table(results: dict[Case, Result]) -> list[Result]:
+    rows = []
+    for (workload, setting), ours in results.items():
+        if setting != "peer" and (peer := results.get(Case(workload, "peer"))):
+            peers = {f"peer_{key}": peer[key] for key in ("tokens_per_s", "peak_gib")}
+            rows.append({"workload": workload, **{key: ours[key] for key in ours if key != "seconds"}, **peers})
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(SETTINGS)}")
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(SETTINGS):
+        parser.error(f"there is no workload {unknown.pop()}; choose from {', '.join(SETTINGS)}")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+
+    names = [name for name in SETTINGS if name in (arguments.workloads or SETTINGS)]
+    cases = [Case(name, setting) for name in names for setting in SETTINGS[name]]
+    results = measure(cases, lambda results: arguments.out.write_text(json.dumps(table(results), indent=2) + "\n"))
+    for row in table(results):
+        print(
+            "{workload:15} {precision:4} {optimizer_state} state {tokens_per_s:8,} tokens/s, {0:.2f} times the peer's "
+            "{peer_tokens_per_s:,}; {peak_gib} GiB against {peer_peak_gib}".format(
+                row["tokens_per_s"] / row["peer_tokens_per_s"], **row
+            )
+        )
+    raise SystemExit(len(results) < len(cases))
+
+
+if __name__ == "__main__":
+    main()
