@@ -4,9 +4,7 @@ from typing import Annotated
 
 import typer
 
-RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, ours or nanotron's, or a shipped name.")
-]
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="Our YAML or nanotron's, or a name in launch/.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 # The deepspeed launcher adds this to every command line, and sets LOCAL_RANK as well.

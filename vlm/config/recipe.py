@@ -67,7 +67,7 @@ class Source(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, values: Any) -> Any:
-        return {"path": values} if isinstance(values, str) else values
+        return {"path": str(values)} if isinstance(values, str | Path) else values
 
 
 Sources = str | Annotated[list[Source], Field(min_length=1)]

@@ -1,6 +1,7 @@
 """The base of every typed setting, and the wording of its errors."""
 
-from typing import Any, Self
+from pathlib import PurePath
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -12,11 +13,16 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
+    def _check_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for key, value in values.items():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {did_you_mean(str(key), cls.model_fields)}")
-        return values
+            kind = cls.model_fields[key].annotation
+            if isinstance(value, bool) and bool not in (kind, *get_args(kind)):  # it would pass for 0 or 1
+                raise ValueError(f"{key} cannot be {value}, since it is not a switch. To unset it, write null.")
+        return {key: str(value) if isinstance(value, PurePath) else value for key, value in values.items()}
 
     @classmethod
     def parse(cls, values: Any, where: str) -> Self:

@@ -60,9 +60,7 @@ def run_demo(out: Path, offline: bool = False) -> DemoResult:
 
 def _digits_if_possible() -> Task:
     if find_spec("sklearn") is None:
-        raise InputError(
-            'The digits come with scikit-learn. Run `pip install ".[demo]"` in the checkout, or add --offline.'
-        )
+        raise InputError("The digits come with scikit-learn. Run `pip install scikit-learn`, or add --offline.")
     task = digits()
     try:
         resolve_model(Recipe.model_validate(task.recipe | {"data": {"train": "unused"}}).model)

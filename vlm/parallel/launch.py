@@ -46,7 +46,7 @@ def launch(function: Callable[..., T], ranks: int, *args: Any) -> list[T]:
         )
     # Forking from a server that has done the imports saves each rank seconds, but CUDA does not survive a fork.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" and not gpus else "spawn")
-    context.set_forkserver_preload([function.__module__])
+    context.set_forkserver_preload([name for name in sys.modules if name.startswith(("vlm.", "transformers."))])
     pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
     processes = [
         context.Process(target=_rank_main, args=(function, args, _environment(rank, ranks), log.level, sender))

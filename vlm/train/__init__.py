@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from vlm.checkpoint.blueprint import sketch_model
 from vlm.config.load import RecipeLike, load_recipe
 from vlm.model import Model
-from vlm.train.loop import TrainResult, run
 from vlm.train.ranks import run_on_ranks
+from vlm.train.session import TrainResult, run
 
 
 def train_model(recipe: RecipeLike, overrides: Sequence[str] = ()) -> TrainResult:

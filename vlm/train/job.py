@@ -38,9 +38,7 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     _check_layout(layout, blueprint.config.language)
     recipe = _resolve_training(recipe.replace(parallel=layout), blueprint)
     if not any(outline(recipe, blueprint).count_parameters(trainable=True).values()):
-        raise InputError(
-            f"train.freeze={recipe.train.freeze} leaves nothing to train. Freeze less, or use LoRA."
-        )
+        raise InputError(f"train.freeze={recipe.train.freeze} leaves nothing to train. Freeze less, or use LoRA.")
 
     processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
     dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)

@@ -103,9 +103,7 @@ class RunFolder:
         if any(_is_under(key, FIXED) for key in changes):
             raise InputError(f"{described} Set another output.")
         if not job.recipe.train.allow_changes:
-            raise InputError(
-                f"{described} Set another output, or add train.allow_changes=true to carry it on this way."
-            )
+            raise InputError(f"{described} Set another output, or add train.allow_changes=true to carry on anyway.")
         log.warning(f"{described} Carrying on, as train.allow_changes asks.")
         shutil.copy(self.recipe, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
 

@@ -23,8 +23,8 @@ Scorer = Callable[[Model, Processor], float]
 
 
 class Saver:
-    def __init__(self, trainer: Trainer, folder: RunFolder, saved_step: int) -> None:
-        self._trainer, self._folder, self._saved_step = trainer, folder, saved_step
+    def __init__(self, trainer: Trainer, folder: RunFolder, saved_step: int, scorer: Scorer | None) -> None:
+        self._trainer, self._folder, self._saved_step, self._scorer = trainer, folder, saved_step, scorer
         # Writing goes on beside training, so its collectives need a group of their own.
         group = host_group() if trainer.world.size > 1 else None
         self._writer = CheckpointWriter(folder.checkpoints, trainer.job.recipe.train.keep_checkpoints, group)
@@ -42,27 +42,28 @@ class Saver:
         self._writer.save(step, pieces, job.blueprint, job.recipe.train.lora, state)
         self._saved_step = step
 
-    def wait(self) -> None:
+    def close(self) -> None:
+        """Waits for the checkpoint that is being written."""
         self._writer.wait()
 
-    def keep_if_best(self, score: Scorer) -> None:
+    def keep_if_best(self) -> None:
         """Scores the checkpoint just saved. The leader loads it whole, so that the layout plays no part."""
 
         def judge() -> None:
             checkpoint, scores = self._newest(), self._folder.scores
+            assert self._scorer is not None
             with quiet():
-                value = score(*load_model(str(checkpoint.folder), device=self._trainer.world.device))
+                value = self._scorer(*load_model(str(checkpoint.folder), device=self._trainer.world.device))
             is_best = all(value > row["score"] for row in read_rows(scores))
             if is_best:
                 consolidate(checkpoint, self._folder.path / "best")
             append_row(scores, {"step": checkpoint.step, "score": value})
             log.info(f"Step {checkpoint.step} scores {value:.2f}{', the best so far' if is_best else ''}.")
 
-        self.wait()
+        self._writer.wait()
         self._trainer.world.on_leader(judge)
 
-    def finish(self) -> None:
-        self.wait()
+    def write_final_model(self) -> None:
         self._trainer.world.on_leader(lambda: consolidate(self._newest(), self._folder.model))
 
     def _newest(self) -> Checkpoint:

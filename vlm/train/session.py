@@ -1,0 +1,75 @@
+"""One sitting at a run: claim its folder, take up the newest checkpoint, train, and leave the final model."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlm.checkpoint.store import latest_checkpoint
+from vlm.config.recipe import Recipe
+from vlm.console import log
+from vlm.evaluate import scorer_for_training
+from vlm.parallel.signals import handling_stop_signals
+from vlm.parallel.world import World
+from vlm.train.job import Job, outline
+from vlm.train.journal import Journal
+from vlm.train.loop import train_steps
+from vlm.train.run_folder import RunFolder
+from vlm.train.saver import Saver, Scorer, stored_plan
+from vlm.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output: Path
+    step: int
+    finished: bool  # false if a signal stopped the run; the same call carries it on
+    loss: float | None
+    valid_loss: float | None
+
+
+def run(job: Job, world: World) -> TrainResult:
+    """Trains from the newest checkpoint, or from the start, to the last step or a stop signal."""
+    folder, signals, scorer = RunFolder(Path(job.recipe.output)), list[int](), _scorer(job.recipe)
+    with handling_stop_signals(signals.append), ExitStack() as claim:
+        world.on_leader(lambda: claim.enter_context(folder.claimed(job)))
+        if finished := world.on_leader(lambda: folder.is_finished(job.steps)):
+            log.info(f"{folder.path} has already trained its {job.steps} steps.")
+        else:
+            finished = _carry_on(job, world, folder, scorer, signals)
+        last = world.on_leader(folder.last_row)
+    return TrainResult(folder.path, last.get("step", 0), finished, last.get("loss"), last.get("valid_loss"))
+
+
+def _carry_on(job: Job, world: World, folder: RunFolder, scorer: Scorer | None, signals: list[int]) -> bool:
+    _announce(job)
+    checkpoint = latest_checkpoint(folder.checkpoints, world.hosts if world.size > 1 else None)
+    done = checkpoint.step if checkpoint else 0
+    if checkpoint is not None:
+        checkpoint.require_base(job.blueprint)
+        log.info(f"Resuming from step {done}.")
+    trainer = Trainer(job, world, stored_plan(checkpoint, job.recipe, world.device), resuming=checkpoint is not None)
+    if checkpoint is not None:
+        trainer.engine.restore(checkpoint.load, done)
+
+    saver = Saver(trainer, folder, done, scorer)
+    with closing(trainer.loader), closing(Journal(folder, job, done, world.is_leader)) as journal, closing(saver):
+        finished = train_steps(trainer, journal, saver, done, signals)
+    if finished:
+        saver.write_final_model()
+        log.info(f"Done. The model is in {folder.model}.")
+    return finished
+
+
+def _scorer(recipe: Recipe) -> Scorer | None:
+    return None if recipe.eval is None else scorer_for_training(recipe.eval, recipe.data)
+
+
+def _announce(job: Job) -> None:
+    model = outline(job.recipe, job.blueprint)
+    total, trained = model.count_parameters(), model.count_parameters(trainable=True)
+    log.info(f"Parameters: {sum(total.values()):,}, of which {sum(trained.values()):,} train")
+    for part in total if len(total) > 1 else ():
+        log.info(f"  {part}: {total[part]:,}, of which {trained[part]:,} train")
+    train, layout = job.recipe.train, job.recipe.parallel
+    ranks = f"dp={layout.dp} tp={layout.tp} pp={layout.pp}"
+    log.info(f"{job.steps:,} steps of {train.batch_size} samples in {train.precision}, on {ranks}")
