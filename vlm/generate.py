@@ -64,8 +64,7 @@ def stream(
     logits, cache = _prefill(model, processor, prompts, max(room), device)
     active = list(range(len(prompts)))
     for count in range(1, max(room) + 1):
-        # A model may have more logits than its tokenizer has tokens.
-        tokens = sampling.choose(logits[:, : processor.vocab_size], generator)
+        tokens = sampling.choose(logits, generator)
         going = []
         for row, token in enumerate(tokens.tolist()):
             if token not in processor.stop_ids:

@@ -37,7 +37,7 @@ class Model(nn.Module):
             self.projector = Projector(config.projector, config.vision.width, config.language.width)
         self.language = Decoder(config.language, tp, self.stage)
         self.feature_cache: FeatureCache | None = None
-        self.trains_tower = False
+        self.trains_tower = self.vision is not None
         if lora is not None:
             self._adapt(lora, is_whole=stage is None)
 

@@ -9,6 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+import torch._dynamo  # imported lazily otherwise, by every rank of every test
 import torch.distributed as dist
 
 PATIENCE = 300  # seconds, after which the ranks count as hung

@@ -1,0 +1,68 @@
+"""Writes recipe.md from the schema. `make docs` runs it, and a test checks that the page is current."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from vlm.config import architecture, recipe
+from vlm.config.section import Section
+
+PAGE = Path(__file__).with_name("recipe.md")
+SECTIONS: dict[str, type[Section]] = {
+    "The top level": recipe.Recipe,
+    "`model`": recipe.ModelSection,
+    "`data`": recipe.DataSection,
+    "A source in `data.train` or `data.valid`": recipe.Source,
+    "A stage in `data.stages`": recipe.Stage,
+    "`train`": recipe.TrainSection,
+    "`train.lora`": recipe.Lora,
+    "`eval`": recipe.EvalSection,
+    "`parallel`": recipe.ParallelSection,
+    "`model.language` as a mapping": architecture.DecoderConfig,
+    "`model.language.rope_scaling`": architecture.RopeScaling,
+    "`model.language.mamba`": architecture.MambaConfig,
+    "`model.language.dragon`": architecture.DragonConfig,
+    "`model.language.unit_scaling`": architecture.UnitScaling,
+    "`model.vision` as a mapping": architecture.VisionConfig,
+}
+INTRODUCTION = """\
+# Recipe reference
+
+<!-- Written by `make docs` from vlm/config. -->
+
+A recipe is a YAML file, or the name of one in `launch/`. Only the model and `data.train` are required, and an unknown
+key is an error. Any key can be overridden on the command line: `train.lr=5e-5`, `train.freeze=[]`,
+`model.language.layers=2`. Paths in a file start from that file; paths in overrides and in shipped recipes start from
+the working folder.
+"""
+
+
+def render() -> str:
+    tables = [
+        f"## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+        + "".join(_row(key, field) for key, field in section.model_fields.items())
+        for title, section in SECTIONS.items()
+    ]
+    return "\n".join([INTRODUCTION, *tables])
+
+
+def _row(key: str, field: FieldInfo) -> str:
+    default = field.get_default(call_default_factory=True)
+    shown = "" if default is None or isinstance(default, Section) else "required"
+    if shown and not field.is_required():
+        shown = "`" + json.dumps(default).replace('"', "") + "`"
+    choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+    meaning = " ".join(filter(None, [" ".join((field.description or "").split()), choices and f"Takes {choices}."]))
+    return f"| `{key}` | {shown} | {meaning} |\n"
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

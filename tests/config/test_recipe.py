@@ -1,0 +1,78 @@
+import pytest
+
+from vlm import InputError, Recipe, load_recipe
+
+MINIMAL = "model: {language: llama-tiny}\ndata: {train: café.json}\n"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes a recipe into a folder that is not the working one."""
+    (tmp_path / "recipes").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def write_recipe(text, encoding="utf-8"):
+        (tmp_path / "recipes" / "mine.yaml").write_bytes(text.encode(encoding))
+        return "recipes/mine.yaml"
+
+    return write_recipe
+
+
+def test_a_rate_in_scientific_notation_is_a_number(write):
+    assert load_recipe(write(MINIMAL + "train: {lr: 1e-5}")).train.lr == 1e-5
+    assert load_recipe(write(MINIMAL), ["train.lr=3e-4"]).train.lr == 3e-4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "train: {lr: fast}", "train.lr cannot be 'fast'"),
+        (MINIMAL + "train: {lr: .nan}", "train.lr cannot be nan"),
+        (MINIMAL + "train: {lr: yes}", "lr cannot be True"),
+        (MINIMAL + "train: {batchsize: 4}", "unknown key 'batchsize'. Did you mean batch_size?"),
+        (MINIMAL + "train: {lora: {rnak: 4}}", "train.lora: unknown key 'rnak'. Did you mean rank?"),
+        (MINIMAL + "paralel: {tp: 2}", "Did you mean parallel?"),
+        (MINIMAL + "parallel: {tp: 0}", "parallel.tp cannot be 0"),
+        (MINIMAL + "train:\n  lr: 1\n  lr: 2", "line 5: lr is there twice"),
+        (MINIMAL + "train:\n\tlr: 1", "line 4: not YAML"),
+        ("model: {language: a}\ndata: {train: [{path: a, wieght: 2}]}", "Did you mean weight?"),
+        ("model: {language: a}\ndata: {}", "data.train is missing"),
+        ("model: {language: a, pretrained: b}\ndata: {train: c}", "remove it or model.language"),
+        ("- a list", "is not a recipe"),
+    ],
+)
+def test_a_bad_recipe_is_refused_with_its_key(write, text, message):
+    with pytest.raises(InputError) as refusal:
+        load_recipe(write(text))
+    assert message in str(refusal.value)
+    assert "mine.yaml" in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_recipe_saved_on_windows_reads_like_a_clean_one(write, encoding):
+    clean = load_recipe(write(MINIMAL))
+    assert load_recipe(write((MINIMAL + "train:\n").replace("\n", "\r\n"), encoding)) == clean
+
+
+def test_paths_start_from_the_file_and_overrides_from_the_working_folder(write, tmp_path):
+    (tmp_path / "recipes" / "tower").mkdir()
+    text = "model: {language: owner/name, vision: tower}\ndata: {train: [a\\b.json, owner/set, random], images: pics}"
+    recipe = load_recipe(write(text), ["data.valid=v.json", "output=007"])
+    assert (recipe.model.language, recipe.model.vision) == ("owner/name", f"{tmp_path}/recipes/tower")
+    assert [source.path for source in recipe.data.train] == [f"{tmp_path}/recipes/a/b.json", "owner/set", "random"]
+    assert (recipe.data.images, recipe.data.valid) == (f"{tmp_path}/recipes/pics", f"{tmp_path}/v.json")
+    assert recipe.output == f"{tmp_path}/007"
+    assert load_recipe(write(MINIMAL)).output == f"{tmp_path}/runs/mine"
+
+
+def test_overrides_reach_into_presets_and_replace_their_rivals(write):
+    overrides = ["model.language.layers=2", "train.epochs=3", "train.lora.rank=4", "data.delimiter=,"]
+    recipe = load_recipe(write(MINIMAL + "train: {steps: 5}"), overrides)
+    assert recipe.model.language == {"base": "llama-tiny", "layers": 2}
+    assert (recipe.train.steps, recipe.train.epochs, recipe.train.lora.rank, recipe.data.delimiter) == (None, 3, 4, ",")
+
+
+def test_a_recipe_built_in_python_survives_yaml(tmp_path):
+    recipe = Recipe(model={"language": "llama-tiny"}, data={"train": tmp_path / "a.txt"}, output=tmp_path / "run")
+    recipe.save(tmp_path / "saved.yaml")
+    assert load_recipe(tmp_path / "saved.yaml").model_dump() == recipe.model_dump()

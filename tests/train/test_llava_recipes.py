@@ -1,0 +1,34 @@
+import torch
+
+from tests.support.recipes import write_conversations
+from vlm import export_model, train_model
+from vlm.checkpoint import load_model
+from vlm.checkpoint.blueprint import resolve_model
+from vlm.config.load import load_recipe
+
+
+def changed(before, after):
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+def parts(names):
+    return {name.partition(".")[0] for name in names}
+
+
+def test_both_stages_run_on_tiny_presets_and_each_changes_only_its_parts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = [f"data.train={write_conversations(tmp_path, [1] * 8)}", "train.batch_size=4"]
+    stage1 = load_recipe("llava-stage1", [*small, "model.vision=vit-tiny", "model.language=llama-tiny"])
+    start = {name: tensor.read() for name, tensor in resolve_model(stage1.model).weights.items()}
+
+    aligned = load_model(train_model(stage1).output)[0].state_dict()
+    assert parts(changed(start, aligned)) == {"projector"}
+
+    tuned = load_model(train_model("llava-stage2", small).output)[0].state_dict()
+    assert parts(changed(aligned, tuned)) == {"projector", "language"}
+
+    adapted = changed(aligned, load_model(train_model("llava-lora", small).output)[0].state_dict())
+    assert parts(adapted) == {"projector", "language"}
+    assert "language.embedding.weight" not in adapted
+
+    assert load_model(export_model("runs/llava-stage2", "exported"))[0].config.projector.tower_blocks == 1
