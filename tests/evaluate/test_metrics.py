@@ -59,6 +59,7 @@ def test_each_row_scores_as_with_the_official_scorer(shared_data, file, metric):
     [
         ("exact", "Green.", ["green"], 1),
         ("exact", "The  left lung!", ["right lung", "left lung"], 1),
+        ("exact", "Cafe\u0301", ["café"], 1),
         ("exact", "vitamin", ["vitamin A"], 0),
         ("exact", "", ["A"], 0),
         ("exact", "?", ["!"], 0),

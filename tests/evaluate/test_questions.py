@@ -61,6 +61,11 @@ def test_lists_in_cells(write_rows, cell):
     assert read(write_rows([{"question": "Q", "answers": cell}]))[0].record.answers == ("a b", "1.50")
 
 
+def test_a_damaged_list_is_not_taken_for_one_answer(write_rows):
+    with pytest.raises(InputError, match="begins like a list"):
+        read(write_rows([{"question": "Q", "answers": '["a", "b'}]))
+
+
 def test_each_answer_of_a_conversation_is_asked_after_the_true_history(write_rows):
     turns = [("user", "Q1"), ("assistant", "A1"), ("user", "Q2"), ("assistant", "A2")]
     first, second = read(write_rows([{"id": 7, "messages": [{"role": r, "content": c} for r, c in turns]}]))
@@ -102,7 +107,7 @@ def test_llava_files_with_ids_of_their_own(write_rows, pictures):
     questions = read(write_rows(asked), answers=write_rows(notes, "a.jsonl"))
     assert [each.record.answers for each in questions] == [("Ada",), ("Rome",)]
 
-    by_id = read(write_rows(asked[:1]), answers=write_rows([{"question_id": "1", "text": "Ada"}], "a.jsonl"))
+    by_id = read(write_rows(asked[:1]), answers=write_rows([{"question_id": "1.0", "text": "Ada"}], "a.jsonl"))
     assert by_id[0].record.answers == ("Ada",)
     with pytest.raises(InputError, match="same split"):
         read(write_rows(asked), answers=write_rows([{"question_id": 9, "text": "Ada"}], "a.jsonl"))

@@ -21,6 +21,7 @@ from vlm.parallel.parameters import pieces
 from vlm.vision.tower import Tower
 
 NEW_TOKENS = 5
+END = "<|end|>"
 
 
 def save_model(folder, seed):
@@ -44,7 +45,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def rows(pictures):
     rows = [{"image": pictures[index % 3], "question": "Why" + " so" * index + "?"} for index in range(8)]
-    rows += [{"question": "Hi"}, {"image": pictures[2:], "question": "Which of <|im_end|> these?"}]
+    rows += [{"question": "Hi"}, {"image": pictures[2:], "question": "Which of these?"}]
     return [row | {"question_id": index, "answers": ["x"]} for index, row in enumerate(rows)]
 
 
@@ -167,6 +168,13 @@ def test_wrong_images_and_unreadable_ones(model, rows, write_rows, tmp_path):
     assert result.wrong_images.difference > 0
     again = score_predictions(out, "exact", against=out / "wrong-images.jsonl")
     assert (again.score, again.interval, again.against) == (result.score, result.interval, result.wrong_images)
+
+
+def test_a_question_spells_a_special_token_only_when_told_to(model, write_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(answering, "generate", lambda model, processor, prompts, **_: [list(prompts[0].ids)])
+    path = write_rows([{"question": f"Is {END} here?"}])
+    (as_text,), (as_token,) = (run(model, path, tmp_path / "out", special_tokens=each)[1] for each in ([], [END]))
+    assert (as_text.count(END), as_token.count(END)) == (1, 2)  # the question's own, and the end of its turn
 
 
 def test_a_batch_that_does_not_fit_is_halved(model, rows, write_rows, tmp_path, monkeypatch):

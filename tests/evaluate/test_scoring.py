@@ -49,7 +49,7 @@ def test_a_comparison_is_paired_in_any_order(write_rows):
 
 
 def test_breakdown_by_any_column(write_rows):
-    path = write_rows(rows_scoring([1, 0, 1, 1], questionTypes=[["form"], ["form", "table"], None, "table"]))
+    path = write_rows(rows_scoring([1, 0, 1, 1], questionTypes=[["form"], ["form", "table"], None, " TABLE"]))
     subsets = score_predictions(path, "exact", by=["questionTypes"]).breakdown["questionTypes"]
     assert {value: (each.n, each.score) for value, each in subsets.items()} == {
         "(none)": (1, 100),

@@ -8,12 +8,11 @@ import typer
 from typer import Option
 
 from vlm.cli.options import AsJson
-from vlm.cli.results import FILES, Answers, By, Delimiter, Encoding, Images, Sheet, print_result
+from vlm.cli.results import Answers, By, Delimiter, Encoding, Images, Sheet, options_in_errors, print_result
 from vlm.errors import InputError
 
-ASKING = "Asking the model"
 
-
+@options_in_errors()
 def evaluate(
     model: Annotated[str, typer.Argument(help="A run, a checkpoint, a Hugging Face folder or a hub id.")],
     questions: Annotated[str, typer.Argument(help="A file, folder, glob or hub id. The format is detected.")],
@@ -28,22 +27,17 @@ def evaluate(
     by: By = None,
     wrong_images: Annotated[bool, Option("--wrong-images", help="Also score with the images swapped.")] = False,
     as_json: AsJson = False,
-    suffix: Annotated[str | None, Option(help="A line to add after each question.", rich_help_panel=ASKING)] = None,
-    max_new_tokens: Annotated[
-        int | None, Option(min=1, help="The longest answer. Default: 32.", rich_help_panel=ASKING)
+    suffix: Annotated[str | None, Option(help="A line to add after each question.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest answer. Default: 32.")] = None,
+    special_token: Annotated[
+        list[str] | None, Option(help="A special token to read in questions and keep in answers. Can be repeated.")
     ] = None,
-    max_tiles: Annotated[
-        int | None, Option(min=1, help="The most tiles for one image, in a model that tiles.", rich_help_panel=ASKING)
-    ] = None,
-    precision: Annotated[
-        str, Option(help="fp32, bf16, or auto: bf16 on a GPU that has it.", rich_help_panel=ASKING)
-    ] = "auto",
-    batch_size: Annotated[int, Option(min=1, help="The most questions at once.", rich_help_panel=ASKING)] = 32,
-    devices: Annotated[
-        int | None, Option(min=1, help="Processes, each with a model. Default: one a GPU.", rich_help_panel=ASKING)
-    ] = None,
-    split: Annotated[str, Option(help="Of a hub data set.", rich_help_panel=FILES)] = "test",
-    subset: Annotated[str | None, Option(help="Of a hub data set.", rich_help_panel=FILES)] = None,
+    max_tiles: Annotated[int | None, Option(min=1, help="The most tiles for one image, in a model that tiles.")] = None,
+    precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU that has it.")] = "auto",
+    batch_size: Annotated[int, Option(min=1, help="The most questions at once.")] = 32,
+    devices: Annotated[int | None, Option(min=1, help="Processes, each with a model. Default: one a GPU.")] = None,
+    split: Annotated[str, Option(help="Of a hub data set.")] = "test",
+    subset: Annotated[str | None, Option(help="Of a hub data set.")] = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     sheet: Sheet = None,
@@ -70,6 +64,7 @@ def evaluate(
         wrong_images=wrong_images,
         suffix=suffix,
         max_new_tokens=max_new_tokens,
+        special_tokens=special_token or (),
         max_tiles=max_tiles,
         precision=precision,
         batch_size=batch_size,

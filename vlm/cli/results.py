@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,11 +14,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from vlm.console import printable
+from vlm.errors import InputError
 
 if TYPE_CHECKING:
     from vlm.evaluate import Result
 
-FILES = "Reading the files"
 VALUES_SHOWN = 50
 
 Answers = Annotated[str | None, typer.Option(metavar="FILE", help="References that come in a file of their own.")]
@@ -23,9 +26,18 @@ By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Break the 
 Images = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where image paths start. Default: the file's folder.")
 ]
-Encoding = Annotated[str | None, typer.Option(help="Of text files. Default: detected.", rich_help_panel=FILES)]
-Delimiter = Annotated[str | None, typer.Option(help="Of tables. Default: detected.", rich_help_panel=FILES)]
-Sheet = Annotated[str | None, typer.Option(help="Of a workbook with several.", rich_help_panel=FILES)]
+Encoding = Annotated[str | None, typer.Option(help="Of text files. Default: detected.")]
+Delimiter = Annotated[str | None, typer.Option(help="Of tables. Default: detected.")]
+Sheet = Annotated[str | None, typer.Option(help="Of a workbook with several.")]
+
+
+@contextmanager
+def options_in_errors() -> Iterator[None]:
+    """The readers name a recipe's key as the remedy, where these commands have an option."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(re.sub(r"(?<= )data\.(encoding|delimiter|sheet)\b", r"--\1", str(error))) from None
 
 
 def print_result(result: Result, as_json: bool) -> None:

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from vlm.cli.options import AsJson
-from vlm.cli.results import Answers, By, Delimiter, Encoding, Images, Sheet, print_result
+from vlm.cli.results import Answers, By, Delimiter, Encoding, Images, Sheet, options_in_errors, print_result
 
 
+@options_in_errors()
 def score(
     predictions: Annotated[str, typer.Argument(help="Rows with `prediction` and `answers`.")],
     metric: Annotated[str, typer.Option(help="Such as exact, vqa, anls or choice.")],

@@ -12,7 +12,7 @@ from vlm.checkpoint.blueprint import Blueprint, open_model
 from vlm.console import log, progress
 from vlm.data.conversation import Conversation
 from vlm.errors import InputError, RunError
-from vlm.evaluate.answering import answer, by_image
+from vlm.evaluate.answering import Decoding, answer, by_image
 from vlm.evaluate.journal import Journal, answer_keys, digest, file_stamp
 from vlm.parallel.launch import launch
 from vlm.parallel.world import own_device
@@ -23,8 +23,7 @@ class Settings:
     model: str
     precision: str
     max_tiles: int | None
-    max_new_tokens: int
-    batch_size: int
+    decoding: Decoding
 
 
 class Answerer:
@@ -41,7 +40,8 @@ class Answerer:
             processor.fingerprint,
             processor.stop_ids,
             self._precision,
-            settings.max_new_tokens,
+            settings.decoding.max_new_tokens,
+            settings.decoding.special_tokens,
         )
 
     def keys(self, conversations: Sequence[Conversation]) -> list[str]:
@@ -66,7 +66,7 @@ class Answerer:
     def answer_here(self, conversations: Mapping[str, Conversation], folder: Path) -> None:
         settings, journal = self._settings, Journal(folder)
         model = build_model(self.blueprint, self._precision, own_device(), settings.model)
-        batches = answer(model, self.blueprint.processor, conversations, settings.max_new_tokens, settings.batch_size)
+        batches = answer(model, self.blueprint.processor, conversations, settings.decoding)
         with progress("Answering", len(conversations)) as advance:
             for batch in batches:
                 journal.append(batch)

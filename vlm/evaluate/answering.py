@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,13 @@ BATCH_TOKENS = 16_384  # bounds the cache, which gives each prompt of a batch th
 FEATURE_BYTES = 1 << 30
 
 
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    special_tokens: tuple[str, ...] = ()  # read as tokens in questions, and kept in answers
+    batch_size: int = BATCH_SIZE
+
+
 class _Prompt(NamedTuple):
     key: str
     example: Example
@@ -36,7 +44,7 @@ def by_image(conversations: Mapping[str, Conversation]) -> list[list[str]]:
 
 
 def answer(
-    model: Model, processor: Processor, conversations: Mapping[str, Conversation], max_new_tokens: int, batch_size: int
+    model: Model, processor: Processor, conversations: Mapping[str, Conversation], decoding: Decoding
 ) -> Iterator[dict[str, Answer]]:
     """Yields greedy answers under their conversations' keys, a batch at a time and in no promised order."""
     for window in _windows(by_image(conversations)):
@@ -45,7 +53,7 @@ def answer(
             group = []
             for key in keys:
                 try:
-                    group.append(_Prompt(key, _prompt(model, processor, conversations[key])))
+                    group.append(_Prompt(key, _prompt(model, processor, conversations[key], decoding)))
                 except RowError as error:
                     refused[key] = Answer(None, error=str(error))
             groups += [sorted(group, key=lambda prompt: len(prompt.example))] if group else []
@@ -53,18 +61,19 @@ def answer(
             yield refused
         # Longest first, so that a lack of memory shows at once.
         groups.sort(key=lambda group: -len(group[-1].example))
-        for prompts, size in _batches(groups, batch_size):
+        for prompts, size in _batches(groups, decoding.batch_size):
             # The cache serves an image that has more questions than a batch holds. A trainer's own is put back.
             trainers_cache, model.feature_cache = model.feature_cache, FeatureCache(FEATURE_BYTES)
             try:
                 for start in range(0, len(prompts), size):
-                    yield _generate(model, processor, prompts[start : start + size], max_new_tokens)
+                    yield _generate(model, processor, prompts[start : start + size], decoding)
             finally:
                 model.feature_cache = trainers_cache
 
 
-def _prompt(model: Model, processor: Processor, conversation: Conversation) -> Example:
-    example, limit = processor.prompt(conversation), model.config.language.length_limit
+def _prompt(model: Model, processor: Processor, conversation: Conversation, decoding: Decoding) -> Example:
+    example = processor.prompt(conversation, special_tokens=decoding.special_tokens)
+    limit = model.config.language.length_limit
     if limit is not None and len(example) > limit:
         raise RowError(f"the prompt has {len(example)} tokens, and this model takes at most {limit}")
     return example
@@ -97,19 +106,20 @@ def _batches(longest_first: Sequence[list[_Prompt]], batch_size: int) -> Iterato
         yield batch, size
 
 
-def _generate(model: Model, processor: Processor, prompts: list[_Prompt], max_new_tokens: int) -> dict[str, Answer]:
+def _generate(model: Model, processor: Processor, prompts: list[_Prompt], decoding: Decoding) -> dict[str, Answer]:
+    most = decoding.max_new_tokens
     try:
-        continuations = generate(model, processor, [each.example for each in prompts], max_new_tokens=max_new_tokens)
+        continuations = generate(model, processor, [each.example for each in prompts], max_new_tokens=most)
     except torch.OutOfMemoryError:
         if len(prompts) == 1:
             raise RunError("The device has no memory for even one question. Lower --max-tiles.") from None
     else:
         return {
-            prompt.key: Answer(processor.decode(tokens).strip(), cut=len(tokens) == max_new_tokens)
+            prompt.key: Answer(processor.decode(tokens, keep=decoding.special_tokens).strip(), cut=len(tokens) == most)
             for prompt, tokens in zip(prompts, continuations, strict=True)
         }
     # Outside the handler, whose traceback holds the failed attempt's tensors.
     warn_once("A batch did not fit in memory and was halved. A lower --batch-size avoids the wasted attempts.")
     half = len(prompts) // 2
-    first, second = (_generate(model, processor, part, max_new_tokens) for part in (prompts[:half], prompts[half:]))
+    first, second = (_generate(model, processor, part, decoding) for part in (prompts[:half], prompts[half:]))
     return first | second

@@ -122,23 +122,26 @@ def text_of(value: Any) -> str:
 def list_of(value: Any) -> list[Any]:
     """A list, also from a table's cell as JSON, Python or NumPy prints it. Anything else is a list of one."""
     if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(value, parse_float=str)
         # Python would join NumPy's ['a' 'b'] into one string.
         quoted = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", value)
-        with suppress(ValueError, SyntaxError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             whole = ast.literal_eval(value.strip())
             if all(isinstance(item, str) for item in whole):
                 return [ast.literal_eval(item) for item in quoted]
             return list(whole)
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'“]""", value):
+        raise RowError(f"{value!r:.80} begins like a list but cannot be read as one. Write it as JSON.")
     return value if isinstance(value, list) else [value]
 
 
 def _id(fields: Fields) -> str | int | None:
     value = next((fields[name] for name in IDS if str(fields.get(name, "")).strip()), None)
-    if isinstance(value, float) and value.is_integer():  # pandas, in a column with a gap
-        return int(value)
-    return value if value is None or isinstance(value, int) else str(value).strip()
+    if value is None or isinstance(value, int):
+        return value
+    whole = re.fullmatch(r"(\d+)\.0", str(value).strip())  # from pandas, in a column with a gap
+    return int(whole[1]) if whole else str(value).strip()
 
 
 def _option_columns(fields: Fields) -> str:

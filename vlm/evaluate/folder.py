@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ def set_results_aside(folder: Path) -> None:
         log.warning(f"{folder} held other results. They are now in {aside}.")
 
 
-def write_predictions(folder: Path, files: dict[str, Iterable[dict[str, Any]]]) -> None:
+def write_predictions(folder: Path, files: Mapping[str, Iterable[dict[str, Any]]]) -> None:
     """Writes JSON Lines files by name. Earlier results stay in place only if their predictions are these."""
     texts = {folder / name: "".join(map(_line, rows)) for name, rows in files.items()}
     if any(path.exists() and path.read_bytes() != text.encode() for path, text in texts.items()):

@@ -156,7 +156,7 @@ def mme(prediction: str, record: Record) -> Verdict:
 
 def mme_totals(records: Sequence[Record], scores: np.ndarray) -> Totals:
     """Summed over tasks: accuracy, plus the share of images with both answers right. 200 points a task."""
-    tasks = [record.category.lower().replace(" ", "_") for record in records]
+    tasks = [record.category.replace(" ", "_") for record in records]
     pairs = defaultdict(list)
     for index, (task, record) in enumerate(zip(tasks, records, strict=True)):
         if task not in PERCEPTION + COGNITION:

@@ -1,6 +1,7 @@
 """The forms in which answers are compared."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 ARTICLES = {"a", "an", "the"}
@@ -32,9 +33,14 @@ _CONTRACTIONS = {
 
 def plain_form(answer: str) -> str:
     """Without case, closing punctuation and articles. A last word is no article: "vitamin A" keeps its A."""
-    spaced = " ".join(answer.casefold().split())
+    spaced = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
     words = (spaced.rstrip(CLOSING_PUNCTUATION) or spaced).split()
     return " ".join([word for word in words[:-1] if word not in ARTICLES] + words[-1:])
+
+
+def label_form(label: str) -> str:
+    """Equal for the ways in which people type one category."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
 @lru_cache(maxsize=1 << 16)

@@ -89,11 +89,12 @@ def _record(row: Row, column: str) -> Record:
     fields = row.fields
     try:
         record = row.record([name for name in (*REFERENCES, "label") if name != column])
+        images = _images(row)
     except RowError as error:
         return row.failed(error)
     question = str(fields.get("question", fields.get("prompt", "")))
     columns = {name: value for name, value in record.columns.items() if name != column}
-    record = replace(record, question=question, images=_images(row), columns=columns)
+    record = replace(record, question=question, images=images, columns=columns)
     try:
         # A table holds a blank where the failed question's prediction was null.
         if fields.get("error") and not fields.get(column):

@@ -110,7 +110,9 @@ def _questions_of(row: Row, finder: _ImageFinder, suffix: str) -> Iterator[Quest
         return
     for number, (end, references) in enumerate(asked, 1):
         *history, last = turns[:end]
-        conversation = Conversation((*history, _posed(last, record, suffix)))
+        conversation = Conversation(
+            (*history, _posed(last, str(row.fields.get("hint", "")).strip(), record.choices, suffix))
+        )
         images = tuple(image.key for image in conversation.images)
         name = record.id if len(asked) == 1 or record.id is None else f"{record.id}#{number}"
         yield Question(replace(record, id=name, question=last.text, images=images, answers=references), conversation)
@@ -135,11 +137,11 @@ def _conversation(row: Row, finder: _ImageFinder) -> Conversation:
     return conversation
 
 
-def _posed(turn: Turn, record: Record, suffix: str) -> Turn:
-    """The turn as written, with its hint before it and its lettered options and the suffix after it."""
-    options = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, record.choices, strict=False) if text]
+def _posed(turn: Turn, hint: str, choices: Sequence[str], suffix: str) -> Turn:
+    """The turn as written, then the suffix. Options that it does not list are added, with their hint."""
+    options = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False) if text]
     lines = [] if all(option in turn.text for option in options) else options
-    hint = str(record.columns.get("hint", "")).strip() if lines else ""
+    hint = hint if lines else ""
     if suffix and not turn.text.rstrip().endswith(suffix):
         lines = [*lines, suffix]
     parts = list(turn.parts)
@@ -163,7 +165,7 @@ def _unreadable(images: Sequence[ImageSource]) -> dict[str, str]:
         return None
 
     distinct = {image.key: image for image in images}
-    faults = {}
+    faults: dict[str, str] = {}
     pool = ThreadPoolExecutor(4)
     try:
         with progress("Checking images", len(distinct)) as advance:

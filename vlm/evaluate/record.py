@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vlm.errors import Problem
+from vlm.evaluate.normalize import label_form
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class Record:
     @property
     def category(self) -> str:
         category = self.columns.get("category")
-        return "" if category is None else str(category)
+        return "" if category is None else label_form(str(category))
 
     def problem(self, reason: str) -> Problem:
         return Problem(self.file, self.row, reason)

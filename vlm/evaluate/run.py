@@ -9,11 +9,11 @@ from typing import Any
 from vlm.console import log
 from vlm.data.conversation import Conversation
 from vlm.data.rows import plain_name
-from vlm.errors import InputError
+from vlm.errors import InputError, Problem
 from vlm.evaluate import folder as files
 from vlm.evaluate.answerer import Answerer, Settings
-from vlm.evaluate.answering import BATCH_SIZE
-from vlm.evaluate.benchmark import load_benchmark
+from vlm.evaluate.answering import BATCH_SIZE, Decoding
+from vlm.evaluate.benchmark import Benchmark, load_benchmark
 from vlm.evaluate.columns import DETECTED, Reading
 from vlm.evaluate.control import with_wrong_images
 from vlm.evaluate.journal import Answer, Journal
@@ -41,6 +41,7 @@ def evaluate_model(
     wrong_images: bool = False,
     suffix: str | None = None,
     max_new_tokens: int | None = None,
+    special_tokens: Sequence[str] = (),
     max_tiles: int | None = None,
     precision: str = "auto",
     batch_size: int = BATCH_SIZE,
@@ -56,7 +57,9 @@ def evaluate_model(
             raise InputError(f"{name} must be at least 1, not {value}.")
     plan = load_benchmark(benchmark, metric=metric, suffix=suffix, max_new_tokens=max_new_tokens)
     find_metric(plan.metric)
-    settings = Settings(str(model), precision, max_tiles, plan.max_new_tokens, batch_size)
+    settings = Settings(
+        str(model), precision, max_tiles, Decoding(plan.max_new_tokens, tuple(special_tokens), batch_size)
+    )
     reading = reading if images is None else replace(reading, images=images)
     asked, problems = read_questions(questions, reading, answers, limit, plan.suffix)
 
@@ -80,26 +83,14 @@ def evaluate_model(
     if cut := sum(each.cut for each in given[0]):
         log.warning(f"{cut:,} answers were cut at {plan.max_new_tokens} tokens. --max-new-tokens allows more.")
 
-    paths = {"predictions": folder / files.PREDICTIONS, "summary": folder / files.SUMMARY}
     if has_references:
-        judged, *control = (judge(each, plan.metric) for each in predicted)
-        result = Result.of(judged, by, problems)
-        rows = {files.PREDICTIONS: _scored_rows(judged)}
-        if control:
-            result = replace(result, wrong_images=compare(judged, control[0]))
-            rows[files.WRONG_IMAGES] = _scored_rows(control[0])
-            paths["wrong_images"] = folder / files.WRONG_IMAGES
-        files.write_predictions(folder, rows)
-        paths["report"] = folder / files.REPORT
-        write_report(paths["report"], f"{model} on {Path(questions).name}", judged, result)
+        judged = [judge(each, plan.metric) for each in predicted]
+        result = _save_scored(folder, f"{model} on {Path(questions).name}", Result.of(judged[0], by, problems), *judged)
     else:
-        problems += [each.problem(f"left unanswered: {each.error}") for each in predicted[0] if each.error]
-        result = Result(plan.metric, None, len(records), problems=problems)
-        files.write_predictions(folder, {files.PREDICTIONS: [record.as_row() for record in predicted[0]]})
-        paths["submission"] = write_submission(folder, predicted[0], plan)
-    result = replace(result, files={name: str(path) for name, path in paths.items()})
+        result = _save_unscored(folder, predicted[0], plan, problems)
+    result = _with_file(result, "summary", folder / files.SUMMARY)
     used = asdict(settings) | {"questions": str(questions), "suffix": plan.suffix, "limit": limit}
-    write_text(paths["summary"], json.dumps(result.as_dict() | {"settings": used}, indent=1) + "\n")
+    write_text(folder / files.SUMMARY, json.dumps(result.as_dict() | {"settings": used}, indent=1) + "\n")
     return result
 
 
@@ -141,6 +132,29 @@ def _predicted(questions: Sequence[Question], answers: Sequence[Answer]) -> list
         replace(question.record, prediction=answer.text, error=question.record.error or answer.error)
         for question, answer in zip(questions, answers, strict=True)
     ]
+
+
+def _save_scored(folder: Path, title: str, result: Result, judged: Judged, control: Judged | None = None) -> Result:
+    rows = {files.PREDICTIONS: _scored_rows(judged)}
+    result = _with_file(result, "predictions", folder / files.PREDICTIONS)
+    if control is not None:
+        rows[files.WRONG_IMAGES] = _scored_rows(control)
+        result = replace(result, wrong_images=compare(judged, control))
+        result = _with_file(result, "wrong_images", folder / files.WRONG_IMAGES)
+    files.write_predictions(folder, rows)
+    write_report(folder / files.REPORT, title, judged, result)
+    return _with_file(result, "report", folder / files.REPORT)
+
+
+def _save_unscored(folder: Path, records: Sequence[Record], plan: Benchmark, problems: list[Problem]) -> Result:
+    unanswered = [record.problem(f"left unanswered: {record.error}") for record in records if record.error]
+    files.write_predictions(folder, {files.PREDICTIONS: [record.as_row() for record in records]})
+    paths = {"predictions": str(folder / files.PREDICTIONS), "submission": str(write_submission(folder, records, plan))}
+    return Result(plan.metric, None, len(records), problems=problems + unanswered, files=paths)
+
+
+def _with_file(result: Result, name: str, path: Path) -> Result:
+    return replace(result, files=result.files | {name: str(path)})
 
 
 def _scored_rows(judged: Judged) -> list[dict[str, Any]]:

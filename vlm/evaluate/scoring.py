@@ -11,6 +11,7 @@ from vlm.data.rows import plain_name
 from vlm.errors import InputError, Problem, RowError, did_you_mean
 from vlm.evaluate.intervals import Interval, interval
 from vlm.evaluate.metrics import Verdict, find_metric
+from vlm.evaluate.normalize import label_form
 from vlm.evaluate.record import Record
 
 
@@ -102,9 +103,11 @@ def group_by(records: Sequence[Record], column: str) -> dict[str, list[int]]:
     if name not in names:
         raise InputError(f"{records[0].file} has no column {column!r}. {did_you_mean(column, names)}")
     groups = defaultdict(list)
+    spellings: dict[str, str] = {}
     for index, row in enumerate(rows):
         cell = row.get(name)
-        for value in dict.fromkeys(map(_label, cell if isinstance(cell, list) and cell else [cell])):
+        labels = map(_label, cell if isinstance(cell, list) and cell else [cell])
+        for value in dict.fromkeys(spellings.setdefault(label_form(label), label.strip()) for label in labels):
             groups[value].append(index)
     return groups
 

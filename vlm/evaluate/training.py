@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def scorer_for_training(section: EvalSection, data: DataSection) -> Callable[[Model, Processor], float]:
     """Checks the questions now. The function gives the score that `vlm eval` would, for a model on one device."""
-    from vlm.evaluate.answering import BATCH_SIZE, answer
+    from vlm.evaluate.answering import Decoding, answer
 
     find_metric(section.metric)
     reading = Reading(section.images, encoding=data.encoding, delimiter=data.delimiter, sheet=data.sheet)
@@ -32,12 +32,13 @@ def scorer_for_training(section: EvalSection, data: DataSection) -> Callable[[Mo
     rehearsal = rehearse(records, section.metric)
     report_problems(problems + rehearsal.problems)
     known = set(rehearsal.problems)
+    decoding = Decoding(section.max_new_tokens, tuple(data.special_tokens))
     conversations = {str(index): each.conversation for index, each in enumerate(questions) if not each.record.error}
 
     def score(model: Model, processor: Processor) -> float:
         answered, was_training = list(records), model.training
         try:
-            for batch in answer(model, processor, conversations, section.max_new_tokens, BATCH_SIZE):
+            for batch in answer(model, processor, conversations, decoding):
                 for key, (text, _, error) in batch.items():
                     answered[int(key)] = replace(records[int(key)], prediction=text, error=error)
         finally:
