@@ -43,15 +43,16 @@ def translate_data(root: Keys, length: int) -> dict[str, Any]:
 
 def translate_tokenizer(keys: Keys, data: dict[str, Any]) -> str | None:
     keys.note("documents are never shortened.", "tokenizer_max_length")
-    if keys.take("tokenizer_revision", Any, "main") != "main":
-        remedy = "Download it with `hf download --revision`, and name its folder."
-        keys.refuse("tokenizer_revision", "a pinned revision", remedy)
+    revision = keys.take("tokenizer_revision", Any, None)
     name = keys.take("tokenizer_name_or_path", str, None)
     is_random = all(stage.get("train", RANDOM_TOKENS) == RANDOM_TOKENS for stage in [data, *data["stages"]])
     if is_random and name == PLACEHOLDER_TOKENIZER:
         keys.note("random tokens need no tokenizer, so bytes stand in.", "tokenizer_name_or_path")
         return None
-    return name and RENAMED_ON_HUB.get(_local(name), _local(name))
+    if name is None or Path(name).exists():
+        keys.note("only a hub tokenizer has revisions.", "tokenizer_revision")
+        return name and _local(name)
+    return RENAMED_ON_HUB.get(name, name) + (f"@{revision}" if revision else "")
 
 
 def _stage(keys: Keys, length: int) -> dict[str, Any]:

@@ -29,8 +29,8 @@ LLAMA_BLOCK_NAMES = {
 MAMBA_BLOCK_NAMES = {  # A_log, D and the bias of dt_proj never decay
     "norm.weight": r"mixer_norm\.weight",
     "norm.bias": r"mixer_norm\.bias",
-    "mixer.in_proj.weight": r"mixer\.in_proj_[xz]\.weight",
-    "mixer.in_proj.bias": r"mixer\.in_proj_[xz]\.bias",
+    "mixer.in_proj.weight": r"mixer\.in_[xz]\.weight",
+    "mixer.in_proj.bias": r"mixer\.in_[xz]\.bias",
     "mixer.conv1d.weight": r"mixer\.conv\.weight",
     "mixer.conv1d.bias": r"mixer\.conv\.bias",
     "mixer.x_proj.weight": r"mixer\.x_proj\.weight",

@@ -96,6 +96,11 @@ class TextDataset:
         self._held_out: dict[Corpus, int] = {}  # the offset from which a corpus is for validation
         data, train = recipe.data, recipe.train
 
+        if processor.vocab_size > vocabulary:
+            warn_once(
+                f"The tokenizer has {processor.vocab_size:,} tokens, but the model's vocabulary only {vocabulary:,}. "
+                "Text that needs one of the others cannot train."
+            )
         self.validation = self._open_validation()
         self._stages = [self._open_stage(1, data.train, data.max_length, recipe.data_seed, Counter())]
         windows = [len(stream.windows) for stream in self._stages[0].streams if isinstance(stream, Shuffled)]
