@@ -91,9 +91,9 @@ def test_changing_a_sample_does_not_move_the_next():
     torch.testing.assert_close(logits, torch.cat([model.logits(batch([each])) for each in [first, *rest]]))
 
 
-@pytest.mark.parametrize("d_conv", [1, 4])
-def test_cached_generation_has_the_logits_of_uncached(d_conv):
-    model = randomized(Model(config(d_conv=d_conv)), noise=0.3)
+@pytest.mark.parametrize(("d_conv", "device"), [(1, "cpu"), (4, "cpu"), pytest.param(4, "cuda", marks=pytest.mark.gpu)])
+def test_cached_generation_has_the_logits_of_uncached(d_conv, device):
+    model = randomized(Model(config(d_conv=d_conv)), noise=0.3).to(device)
     prompts, steps, seen = examples(2, 40, 1, 6), 5, []
     stop = VOCABULARY - 1
 
@@ -102,7 +102,7 @@ def test_cached_generation_has_the_logits_of_uncached(d_conv):
 
         def choose(self, logits, generator):
             seen.append(logits)
-            tokens = torch.full((len(logits),), len(seen))
+            tokens = torch.full((len(logits),), len(seen), device=device)
             tokens[0] = stop if len(seen) == 2 else tokens[0]
             return tokens
 
@@ -112,7 +112,7 @@ def test_cached_generation_has_the_logits_of_uncached(d_conv):
     for step, logits in enumerate(seen):
         for prompt, cached in zip(prompts[-len(logits) :], logits, strict=True):
             ids = np.append(prompt.ids, np.arange(1, step + 1))
-            torch.testing.assert_close(cached, model.logits(batch([Example(ids, ids)]))[-1])
+            torch.testing.assert_close(cached, model.logits(batch([Example(ids, ids)]).to(device))[-1])
 
 
 def gradients(sequence=False, lora=None):

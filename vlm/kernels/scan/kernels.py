@@ -143,10 +143,10 @@ def rewind(
         x, delta = load_rows(X, t, T, e, E), load_rows(Delta, t, T, e, E)
         b, position = load_rows(B, t, T, n.T, N), load_rows(Positions, t, T, 0, 1)
         state = load_tile(Checkpoints, last // RUN, n, e, N, E)
-        history = ()  # latest first
+        history = ()
         for i in tl.static_range(RUN):
             step = _softplus(delta[i] + bias)
-            history = ((state, step),) + history
+            history += ((state, step),)
             state = tl.exp2(_fade(step, position[i]) * rates) * state + step * x[i] * b[i].T
 
         # Reading the inputs again, latest first, spares the registers that keeping them and the decays would take.
@@ -155,7 +155,7 @@ def rewind(
         b, c, position = load_rows(B, t, T, n.T, N), load_rows(C, t, T, n.T, N), load_rows(Positions, t, T, 0, 1)
         d_out = load_rows(DOut, t, T, e, E)
         for i in tl.static_range(RUN):
-            before, step = history[i]
+            before, step = history[RUN - 1 - i]
             d_y = d_out[i] * gate[i] * tl.sigmoid(gate[i])
             d_state += d_y * c[i].T
             d_drive = tl.sum(d_state * b[i].T, 0, keep_dims=True)
