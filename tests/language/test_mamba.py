@@ -183,3 +183,8 @@ def test_the_scans_parameters_stay_fp32_and_do_not_decay():
         each = declared(rounded)[f"language.blocks.0.mixer.ssm.{name}"]
         assert each.tensor.grad.dtype == torch.float32
         assert not each.spec.decays
+
+
+def test_reversed_bounds_of_the_step_are_refused():
+    with pytest.raises(ValueError, match="dt_min"):
+        config(dt_min=0.5, dt_max=0.1)

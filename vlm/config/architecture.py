@@ -85,6 +85,12 @@ class MambaConfig(Section):
     def rank(self, width: int) -> int:
         return math.ceil(width / 16) if self.dt_rank == "auto" else self.dt_rank
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.dt_min > self.dt_max:
+            raise ValueError(f"dt_min ({self.dt_min}) must not be above dt_max ({self.dt_max}).")
+        return self
+
 
 class DragonConfig(Section):
     """Dragon's mixers: gated DeltaNet (g) and differential tensor-product attention (T)."""
