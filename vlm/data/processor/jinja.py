@@ -18,16 +18,15 @@ _FLATTEN = """\
 {# Turns lists of text and images into the strings that the language model's own template, below, expects. #}
 {% set flattened = namespace(messages=[]) %}
 {% for message in messages %}
-    {% set flattened.content = message['content'] %}
     {% if message['content'] is not string %}
-        {% set flattened.content = '' %}
-        {% for part in message['content'] %}
-            {% set apart = not loop.first and (part['type'] != 'text' or loop.previtem['type'] != 'text') %}
-            {% set text = part['text'] if part['type'] == 'text' else IMAGE %}
-            {% set flattened.content = flattened.content + ('\\n' if apart else '') + text %}
-        {% endfor %}
+        {% set lines %}
+            {% for part in message['content'] %}
+                {{- part['text'] if part['type'] == 'text' else IMAGE }}
+            {% endfor %}
+        {% endset %}
+        {% set message = dict(message, content=lines[:-1]) %}
     {% endif %}
-    {% set flattened.messages = flattened.messages + [dict(message, content=flattened.content)] %}
+    {% set flattened.messages = flattened.messages + [message] %}
 {% endfor %}
 {% set messages = flattened.messages %}
 """
@@ -42,7 +41,7 @@ def default_template(starts_with_bos: bool) -> str:
 
 
 def accepting_images(template: str, image_token: str) -> str:
-    """A language model's template, made to take content lists too. Each image gets a line of its own."""
+    """A language model's template, made to take content lists too. Each part gets a line of its own."""
     return _FLATTEN.replace("IMAGE", json.dumps(image_token, ensure_ascii=False)) + template
 
 

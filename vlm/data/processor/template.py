@@ -94,7 +94,9 @@ class ChatTemplate:
             return turns
         warn_once("The model's chat template has no place for a system prompt, so it goes before the first question.")
         system, question, *rest = turns
-        return [replace(question, parts=(*system.parts, "\n\n", *question.parts)), *rest]
+        first, *others = question.parts or ("",)
+        front = [f"{system.text}\n\n{first}"] if isinstance(first, str) else [f"{system.text}\n", first]
+        return [replace(question, parts=(*front, *others)), *rest]
 
     def _messages(self, turns: Sequence[Turn], meant: Collection[str] = ()) -> list[dict[str, Any]]:
         messages = []
