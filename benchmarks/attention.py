@@ -87,7 +87,7 @@ def candidates(model: str, kernel: str) -> list[Tile]:
     registers = {(128, 8): (None,)} | registers | ({} if kernel == "key_gradient" else {(128, 4): (None,)})
     return [
         Tile(*((visited, owned) if kernel == "key_gradient" else (owned, visited)), warps, stages, limit)
-        for (owned, warps), visited, stages in product(registers, (32, 64, 128), (2, 3))
+        for (owned, warps), visited, stages in product(registers, (32, 64, 128), (2, 3, 4))
         for limit in registers[owned, warps]
         if not (limit == 128 and visited == 128)
     ]

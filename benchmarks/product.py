@@ -1,8 +1,8 @@
 """Our side of the comparison: the trainer, loader and engine of `vlm train`, fed a workload's random samples."""
 
-import time
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +13,7 @@ from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
 from vlm.config.recipe import RANDOM_TOKENS, Recipe
 from vlm.parallel.world import World
 from vlm.train.job import prepare
+from vlm.train.reporter import Moment
 from vlm.train.trainer import Trainer
 
 SMALL = {"layers": 2, "vocab_size": 32064}
@@ -23,13 +24,13 @@ SETTINGS = {
 }
 
 
-def recipe_for(workload: Workload, setting: str, steps: int, small: bool = False) -> Recipe:
+def recipe_for(workload: Workload, setting: str, small: bool = False) -> Recipe:
     """A `small` model has few blocks of the real shape, so it compiles the real model's code."""
     model: dict[str, object] = {"language": {"base": workload.decoder} | (SMALL if small else {})}
     if workload.images:
         model |= {"vision": {"base": TOWER} | ({"layers": 2} if small else {}), "projector": "llava"}
     freeze = ["vision"] if workload.trains_decoder else ["vision", "language"]
-    train = {"steps": steps, "batch_size": workload.samples, "lr": 1e-5, "freeze": freeze, **SETTINGS[setting]}
+    train = {"steps": 1000, "batch_size": workload.samples, "lr": 1e-5, "freeze": freeze, **SETTINGS[setting]}
     return Recipe(model=model, data={"train": RANDOM_TOKENS}, train=train)
 
 
@@ -73,13 +74,12 @@ def build(workload: Workload, recipe: Recipe, world: World) -> Trainer:
     return Trainer(replace(job, blueprint=blueprint, dataset=dataset), world)
 
 
-def time_steps(trainer: Trainer) -> list[float]:
-    """The seconds of each optimizer step, with any wait for the loader and the copies to the GPU."""
-    seconds = []
+def time_steps(trainer: Trainer, steps: int) -> list[float]:
+    """From the end of one optimizer step to the end of the next. As in `vlm train`, the host may run ahead."""
+    ends, results = [Moment(trainer.world.device)], []
     with closing(trainer.loader):
-        for number in range(1, trainer.job.steps + 1):
-            start = time.perf_counter()
-            results = trainer.train(number, trainer.loader.step(number)).cpu()
-            seconds.append(time.perf_counter() - start)
-            assert results.isfinite().all(), f"step {number} gave the loss and gradient norm {results.tolist()}"
-    return seconds
+        for number in range(1, steps + 1):
+            results.append(trainer.train(number, trainer.loader.step(number)))
+            ends.append(Moment(trainer.world.device))
+    assert torch.stack(results).isfinite().all(), f"the losses and gradient norms are {results}"
+    return [end.seconds_since(start) for start, end in pairwise(ends)]

@@ -55,9 +55,10 @@ def jpeg(folder: Path) -> None:
         list(pool.map(write_photo, (folder / row["image"] for row in rows), range(len(rows))))
     (folder / "train.json").write_text(json.dumps(rows))
 
-    recipe = recipe_for(workload, "bf16", JPEG_STEPS + 4)
+    recipe = recipe_for(workload, "bf16")
     data = recipe.data.replace(train=str(folder / "train.json"), max_length=2176)
-    process, reached = start_training(recipe.replace(data=data), folder), {}
+    recipe = recipe.replace(data=data, train=recipe.train.replace(steps=None))
+    process, reached = start_training(recipe, folder), {}
     while process.poll() is None and len(steps := read_rows(folder / "run" / "metrics.jsonl")) < JPEG_STEPS:
         reached.setdefault(len(steps), time.perf_counter())
         time.sleep(0.005)

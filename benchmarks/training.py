@@ -47,20 +47,20 @@ def run_ours(case: Case, wait_for_turn: Callable[[], None]) -> Result:
     workload = WORKLOADS[case.workload]
     few = replace(workload, samples=workload.samples // 8)
     with joined(ParallelSection()) as world:
-        small = product.recipe_for(few, case.setting, steps=1, small=True)
-        (compile_seconds,) = product.time_steps(product.build(few, small, world))
+        small = product.recipe_for(few, case.setting, small=True)
+        (compile_seconds,) = product.time_steps(product.build(few, small, world), steps=1)
         wait_for_turn()
-        trainer = product.build(workload, product.recipe_for(workload, case.setting, STEPS), world)
+        trainer = product.build(workload, product.recipe_for(workload, case.setting), world)
         train = trainer.job.recipe.train
         settings = {"precision": train.precision, "optimizer_state": train.optimizer_state, **vars(trainer.plan)}
-        return {"seconds": product.time_steps(trainer), "compile_seconds": round(compile_seconds), **settings}
+        return {"seconds": product.time_steps(trainer, STEPS), "compile_seconds": round(compile_seconds), **settings}
 
 
 def run_peer(case: Case, wait_for_turn: Callable[[], None]) -> Result:
     from benchmarks import peer
 
     workload = WORKLOADS[case.workload]
-    small, whole = (sketch_model(product.recipe_for(workload, "bf16", 1, small).model)[0] for small in (True, False))
+    small, whole = (sketch_model(product.recipe_for(workload, "bf16", small).model)[0] for small in (True, False))
     peer.time_steps(replace(workload, samples=2), small, steps=1)
     wait_for_turn()
     return {"seconds": peer.time_steps(workload, whole, STEPS)}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.compare import assert_same_tensors
+from tests.support.models import gradient_slabs
 from tests.support.recipes import metrics, tiny_recipe
 from vlm import chat, load_recipe, train_model
 from vlm.data.loader import Loader, Packing
@@ -21,6 +22,7 @@ WIDE = "model.language={base: llama-tiny, width: 256, heads: 4, kv_heads: 4, mlp
 CASES = {  # the kind of recipe, its settings, and how far a gradient may be off
     "vlm": ("vlm", ["model.language=llama-tiny", "train.freeze=[]"], 0.03),
     "lora": ("vlm", ["train.lora={rank: 4}", "train.recompute=true", "train.optimizer_state=bf16"], 0.03),
+    "bf16 state": ("llama", ["model.language=llama-tiny", "train.optimizer_state=bf16"], 0.03),
     "fp8": ("llama", [WIDE, "train.precision=fp8"], 0.2),
     "gpt2": ("gpt2", ["model.language=gpt2-tiny"], 0.03),
     "mamba": ("mamba", ["model.language=mamba-tiny"], 0.03),
@@ -36,7 +38,7 @@ def gradients_on_the_cpu(trainer):
     with closing(Loader(job.dataset, job.blueprint.processor.pixels, Packing(10_000), 0, 1)) as loader:
         step = loader.step(1)
     (sum(map(model, step.batches)) / step.targets).backward()
-    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    return {name: slab for name, (*_, slab) in gradient_slabs(model).items()}
 
 
 @pytest.mark.parametrize("case", CASES)

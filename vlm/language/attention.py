@@ -9,7 +9,7 @@ from vlm.language.context import Cache, Context
 from vlm.language.parametrisation import query_scale
 from vlm.language.rope import rotate
 from vlm.parallel.initializers import normal
-from vlm.parallel.layers import Linear, Norm
+from vlm.parallel.layers import Linear, Norm, side_by_side
 from vlm.parallel.tensor import TensorParallel
 
 
@@ -37,9 +37,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """(T, width) -> (T, this rank's heads × head width)."""
-        q, k, v = (
-            project(x).unflatten(1, (-1, self.head_width)) for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        projected = side_by_side(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (each.unflatten(1, (-1, self.head_width)) for each in projected)
         q, k = self.q_norm(q), self.k_norm(k)
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)

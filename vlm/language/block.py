@@ -16,7 +16,7 @@ from vlm.language.dragon.differential import DifferentialAttention
 from vlm.language.mamba import Mamba
 from vlm.language.parametrisation import Residual, stream_norm
 from vlm.parallel.initializers import normal
-from vlm.parallel.layers import Linear
+from vlm.parallel.layers import Linear, side_by_side
 from vlm.parallel.tensor import TensorParallel
 
 
@@ -50,7 +50,8 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
-            return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+            gate, up = side_by_side(x, self.gate_proj, self.up_proj)
+            return self.down_proj(F.silu(gate) * up)
         return self.down_proj(activate(self.activation, self.up_proj(x)))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlm.kernels.float8 import float8_linear
 from vlm.kernels.linear import linear
+from vlm.kernels.projections import project
 from vlm.parallel.initializers import Init, ones, uniform, zeros
 from vlm.parallel.parameters import Layer, Rate, Spec, local
 from vlm.parallel.tensor import ALONE, TensorParallel
@@ -42,6 +43,7 @@ class Linear(Layer):
         self.split = split
         self.multiplier = 1.0  # of the product, adapters included, but not of the bias
         self.float8 = False
+        self.sums_in_place = False  # whether gradients are added up inside their products
         self.lora_scale: float | None = None
         dimension = {"outputs": 0, "inputs": 1, None: None}[split]
         self.declare("weight", Spec((outputs, inputs), init, dimension, unit, decays=True))
@@ -79,8 +81,8 @@ class Linear(Layer):
 
     def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = local(self.weight) if self.split else self.tp.fan_out(local(self.weight))
-        if self.float8:
-            y = float8_linear(x, weight)
+        if self.float8 or self.sums_in_place:
+            y = float8_linear(x, weight) if self.float8 else project(x, weight)[0]
             y = y if bias is None else y + bias
         else:
             y = linear(x, weight, bias)
@@ -92,6 +94,14 @@ class Linear(Layer):
         if self.split != "outputs":
             b = self.tp.fan_out(b)
         return y + linear(linear(x, a) * self.lora_scale, b)
+
+
+def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
+    """The outputs of column-parallel layers that all read x."""
+    extras = any(each.bias is not None or each.lora_scale is not None or each.multiplier != 1 for each in layers)
+    if extras or not all(each.sums_in_place for each in layers):
+        return tuple(each(x) for each in layers)
+    return project(x, *(local(each.weight) for each in layers))
 
 
 class Norm(Layer):

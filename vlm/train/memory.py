@@ -16,8 +16,8 @@ from vlm.train.job import Job
 from vlm.train.sharding import compute_dtype
 
 GIB = 1 << 30
-# Tokens beyond which a larger micro-batch is no faster.
-ENOUGH_TOKENS = {"cpu": 2048, "cuda": 12288}
+# Tokens beyond which a larger micro-batch is hardly faster.
+ENOUGH_TOKENS = {"cpu": 2048, "cuda": 14336}
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
 NEEDS_LESS = (
@@ -45,7 +45,8 @@ def plan_memory(job: Job, model: Model, world: World) -> MemoryPlan:
     recompute = train.recompute
     if recompute is None:
         recompute = tokens_that_fit(False) < max(job.dataset.longest, train.token_budget or FEWEST_TOKENS[kind])
-    budget = train.token_budget or min(ENOUGH_TOKENS[kind], tokens_that_fit(recompute))
+    enough = ENOUGH_TOKENS[kind] * (2 if train.precision == "fp8" else 1)  # each micro-batch casts the weights anew
+    budget = train.token_budget or min(enough, tokens_that_fit(recompute))
     if budget < job.dataset.longest and tokens_that_fit(recompute) < job.dataset.longest:
         log.warning(f"The model may not fit in memory. {NEEDS_LESS}")
     if layout.pp > 1 and train.token_budget is None:

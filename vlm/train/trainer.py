@@ -87,9 +87,11 @@ class Trainer:
     def _choose_fast_paths(self) -> None:
         model, train = self.model, self.job.recipe.train
         self._set_recomputation()
-        for layer in model.language.blocks.modules() if train.precision == "fp8" else ():
+        owns_gradients = self.job.recipe.parallel.engine == "torch"
+        for layer in model.language.blocks.modules():
             if isinstance(layer, Linear):
-                layer.float8 = min(layer.weight.shape) >= SMALLEST_FLOAT8_SIDE
+                layer.float8 = train.precision == "fp8" and min(layer.weight.shape) >= SMALLEST_FLOAT8_SIDE
+                layer.sums_in_place = self.world.device.type == "cuda" and owns_gradients and not layer.float8
         if use_triton("blocks", self.world.device, torch.float32) if train.compile is None else train.compile:
             compile_blocks(model)
         if caches_features(self.job, model, self.world):

@@ -39,8 +39,8 @@ class Tiling(NamedTuple):
 
 
 HOPPER = {  # by head size; the fastest that benchmarks/attention.py found on an H100
-    64: Tiling(Tile(128, 64, 4, 3), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3)),
-    128: Tiling(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    64: Tiling(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiling(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
 }
 MEDIUM = Tiling(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))
 SMALL = Tiling(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16, 32, 4, 1))

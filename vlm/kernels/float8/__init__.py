@@ -52,11 +52,17 @@ def _aligned(x: Tensor) -> Tensor:
 def _quantize(x: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor, Tensor]:
     """x / scale in float8, the same transposed (or nothing), and the scale."""
     # Row by row first, which the compiler fuses into whatever produces x.
-    scale = x.abs().amax(1).float().amax().clamp(min=1e-12) / torch.finfo(dtype).max
-    return *_cast(x.contiguous(), scale, dtype, transposed), scale
+    largest = x.abs().amax(1).float().amax().clamp(min=1e-20)
+    scale = (largest / torch.finfo(dtype).max).log2().ceil().exp2()  # a power of two adds no rounding of its own
+    return *torch.ops.vlm.float8_cast(x.contiguous(), scale, dtype, transposed), scale
 
 
-@torch.library.custom_op("vlm::float8_cast", mutates_args=())
+# A block casts eighteen times, and `custom_op`'s checks would leave the GPU waiting for the host.
+torch.library.define(
+    "vlm::float8_cast", "(Tensor x, Tensor scale, ScalarType dtype, bool transposed) -> (Tensor, Tensor)"
+)
+
+
 def _cast(x: Tensor, scale: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
     x8, x8_t = _empty_casts(x, scale, dtype, transposed)
     if use_triton("float8", x.device, x.dtype):
@@ -69,7 +75,10 @@ def _cast(x: Tensor, scale: Tensor, dtype: torch.dtype, transposed: bool) -> tup
     return x8, x8_t
 
 
-@_cast.register_fake
+torch.library.impl("vlm::float8_cast", "default", _cast)
+
+
+@torch.library.register_fake("vlm::float8_cast")
 def _empty_casts(x: Tensor, scale: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
     rows, columns = x.shape
     return x.new_empty(rows, columns, dtype=dtype), x.new_empty(columns if transposed else 0, rows, dtype=dtype)

@@ -58,7 +58,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: _Shard, smoothing: float) -> Tensor:
         passes = _passes(hidden)
         wants_hidden, wants_weight = ctx.needs_input_grad[:2]
-        hidden_grad = torch.empty_like(hidden) if wants_hidden else None
+        hidden_grad = hidden.new_empty(hidden.shape) if wants_hidden else None
         weight_grad = None
         total = hidden.new_zeros((), dtype=torch.float32)
         on_target, spread = 1 - smoothing, smoothing / shard.vocabulary
@@ -86,7 +86,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place, so a second backward pass must fail
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        for gradient in gradients:
+            if gradient is not None:
+                _passes(gradient).multiply(gradient, scale)
+        return *gradients, None, None, None
 
 
 def _passes(hidden: Tensor) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The two passes over a chunk of logits in Triton: one read for the statistics, one read and write for the gradient."""
+"""The loss's passes in Triton: one read of the logits for the statistics, one read and write for the gradient."""
 
 import torch
 import triton
@@ -21,6 +21,11 @@ def to_gradient(logits: Tensor, targets: Tensor, columns: int, lse: Tensor, on_t
     rows, width = logits.shape
     grid = (rows * triton.cdiv(width, BLOCK),)
     _to_gradient[grid](logits, targets, lse, width, columns, float(on_target), float(spread), BLOCK, num_warps=8)
+
+
+def multiply(gradient: Tensor, scale: Tensor) -> None:
+    """PyTorch would round the scale to the gradient's type, and take three times as long."""
+    _multiply[(triton.cdiv(gradient.numel(), BLOCK),)](gradient, scale, gradient.numel(), BLOCK)
 
 
 @triton.jit
@@ -55,3 +60,9 @@ def _to_gradient(Logits, Targets, Lse, width, columns, on_target, spread, BLOCK:
     x = tl.load(Logits + ids, mask=ids < width).to(tl.float32)
     gradient = tl.exp(x - lse) - tl.where(lse == float("inf"), 0.0, spread) - tl.where(ids == target, on_target, 0.0)
     tl.store(Logits + ids, tl.where(ids < columns, gradient, 0.0), mask=ids < width)
+
+
+@triton.jit
+def _multiply(X, Scale, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(X + at, tl.load(X + at, mask=at < size).to(tl.float32) * tl.load(Scale), mask=at < size)

@@ -1,4 +1,4 @@
-"""The two passes over a chunk of logits, in plain PyTorch. Both see this rank's vocabulary shard alone."""
+"""The loss's passes over memory, in plain PyTorch. They see this rank's vocabulary shard alone."""
 
 import torch
 from torch import Tensor
@@ -21,3 +21,7 @@ def to_gradient(logits: Tensor, targets: Tensor, columns: int, lse: Tensor, on_t
     gradient.scatter_add_(1, (targets * here)[:, None], -on_target * here[:, None].float())
     gradient[:, columns:] = 0
     logits.copy_(gradient)
+
+
+def multiply(gradient: Tensor, scale: Tensor) -> None:
+    gradient.mul_(scale)

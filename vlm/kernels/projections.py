@@ -1,0 +1,52 @@
+"""Linear maps of one input, whose gradients are summed inside the matrix products.
+
+Autograd would write each product to memory and add it up in a pass of its own: over the weights for the input's
+gradient, and over the micro-batches for a weight's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """x (T, in) and weights (out, in) -> a (T, out) for each. For `backward` only, not for `autograd.grad`."""
+    return _Project.apply(x, *weights)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, *weights)
+        return tuple(x @ weight.T for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        wants_x, *wanted = ctx.needs_input_grad
+        each = zip(grads, weights, wanted, strict=True)
+        weight_grads = [_weight_gradient(grad, x, weight) if wants else None for grad, weight, wants in each]
+        return _input_gradient(list(grads), weights) if wants_x else None, *weight_grads
+
+
+@torch.library.custom_op("vlm::input_gradient", mutates_args=())
+def _input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
+    total = grads[0] @ weights[0]
+    for grad, weight in zip(grads[1:], weights[1:], strict=True):
+        total.addmm_(grad, weight)
+    return total
+
+
+@torch.library.custom_op("vlm::weight_gradient", mutates_args=())
+def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Takes the sum so far away from the weight and returns it enlarged. Autograd then puts it back as a first
+    gradient, without a copy, and the compiler sees an ordinary function with a new tensor as its result."""
+    if not weight.is_leaf or weight.grad is None:
+        return grad.T @ x
+    total, weight.grad = weight.grad, None
+    return total.addmm_(grad.T, x)
+
+
+_input_gradient.register_fake(lambda grads, weights: grads[0].new_empty(grads[0].shape[0], weights[0].shape[1]))
+_weight_gradient.register_fake(lambda grad, x, weight: weight.new_empty(weight.shape))
