@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vlm.console import warn_once
 from vlm.errors import InputError
 
 # Their name for an activation, and ours. An export uses the first that fits.
@@ -47,8 +46,6 @@ class Family:
         for key, value in self.fixed.items():
             if getattr(theirs, key, value) != value:
                 raise not_implemented(where, key, getattr(theirs, key), value)
-        if any(rate and key.endswith(("_dropout", "_pdrop")) for key, rate in vars(theirs).items()):
-            warn_once(f"{where} asks for dropout, which is always off here.")
         ours: dict[str, Any] = {}
         for path, key in self.keys.items():
             value = getattr(theirs, key, None)

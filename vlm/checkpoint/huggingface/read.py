@@ -30,6 +30,9 @@ def read_parts(repository: Repository) -> Parts:
         raise InputError(f"{where} has a quantization_config, which is not implemented. Use the unquantized model.")
 
     theirs = parse_config(values, where)
+    sections = [vars(getattr(theirs, name, theirs)) for name in ("text_config", "vision_config")]
+    if any(rate and key.endswith(("_dropout", "_pdrop")) for section in sections for key, rate in section.items()):
+        warn_once(f"{where} asks for dropout, which is always off here.")
     if model_type in COMPOSITES:
         return read_composite(theirs, repository)
     if model_type in DECODERS:
