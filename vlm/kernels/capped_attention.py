@@ -1,7 +1,7 @@
 """Causal attention over a packed stream, with the scores softly capped: cap · tanh(scale · q·k / cap).
 
-PyTorch's fused attention has no cap. Here a tile of queries at a time meets the keys from its first sample's start on,
-and the backward pass computes each tile's weights again, so memory is linear in the stream.
+A GPU has the Triton kernel. PyTorch's fused attention has no cap, so elsewhere a tile of queries at a time meets the
+keys from its first sample's start on. The backward pass computes the weights again, so memory is linear in the stream.
 """
 
 from bisect import bisect_right
@@ -9,15 +9,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.batch import Boundaries
+from vlm.kernels.attention import LARGEST_HEAD, fused_attention
+from vlm.kernels.support import use_triton
 
 QUERIES_IN_A_TILE = {"cpu": 64, "cuda": 512}
 
 
 def capped_attention(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float, cap: float) -> Tensor:
-    """q and k (T, H, K), and v (T, H, V) -> (T, H, V)."""
+    """q and k (T, H, K), and v (T, H, V) -> (T, H, V), with K at most V."""
+    obstacle = f"heads larger than {LARGEST_HEAD}" if v.shape[2] > LARGEST_HEAD else None
+    if use_triton("attention", q.device, q.dtype, obstacle):
+        if missing := v.shape[2] - k.shape[2]:
+            q, k = F.pad(q, (0, missing)), F.pad(k, (0, missing))
+        return fused_attention(q, k, v, boundaries, scale, cap)
     wide = torch.promote_types(v.dtype, torch.float32)
     by_head = (x.transpose(0, 1).to(wide).contiguous() for x in (q.to(wide) * (scale / cap), k, v))
     return _forward(*by_head, boundaries.visible_until, boundaries.groups, cap).transpose(0, 1).to(v.dtype)
