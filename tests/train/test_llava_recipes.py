@@ -8,7 +8,7 @@ from vlm.config.load import load_recipe
 
 
 def changed(before, after):
-    return {name for name in before if not torch.equal(before[name], after[name])}
+    return {name for name in after if not torch.equal(before[name], after[name])}
 
 
 def parts(names):

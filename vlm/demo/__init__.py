@@ -11,7 +11,7 @@ import yaml
 from vlm.checkpoint import load_model
 from vlm.checkpoint.blueprint import resolve_model
 from vlm.config.load import load_recipe
-from vlm.config.recipe import EvalSection, Recipe
+from vlm.config.recipe import EvalSection, ModelSection, Recipe
 from vlm.console import log
 from vlm.demo.tasks import Task, digits, shapes
 from vlm.errors import HubError, InputError
@@ -63,7 +63,7 @@ def _digits_if_possible() -> Task:
         raise InputError("The digits come with scikit-learn. Run `pip install scikit-learn`, or add --offline.")
     task = digits()
     try:
-        resolve_model(Recipe.model_validate(task.recipe | {"data": {"train": "unused"}}).model)
+        resolve_model(ModelSection(**task.recipe["model"]))
     except HubError:
         log.warning("The hub cannot be reached, so this is the offline demo: tiny presets on drawn shapes.")
         return shapes()

@@ -41,7 +41,7 @@ def shapes() -> Task:
     generator = random.Random(0)
     recipe = {
         "model": {"vision": "vit-tiny", "language": "llama-tiny"},
-        "train": {"epochs": 2, "batch_size": 16, "lr": 2e-3, "freeze": []},
+        "train": {"epochs": 5, "batch_size": 16, "lr": 1e-3},
     }
     return Task("shapes", recipe, [_draw(generator) for _ in range(1300)], held_out=100, longest_answer=12)
 

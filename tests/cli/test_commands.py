@@ -1,0 +1,67 @@
+"""The commands as a user meets them."""
+
+import json
+import sys
+
+import pytest
+import yaml
+
+from tests.support.recipes import write_conversations
+from vlm.checkpoint.blueprint import resolve_model
+from vlm.cli import main
+from vlm.console import log
+from vlm.errors import HubError
+
+
+@pytest.fixture
+def vlm(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, and gives its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"handlers": [], "level": log.level, "propagate": log.propagate}.items():
+        monkeypatch.setattr(log, name, value)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["vlm", *arguments])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.yaml"], "no such recipe"),
+        (["recipe.yaml", "data.train=absent.json"], "absent.json"),
+        (["recipe.yaml", "train.epoch=2"], "Did you mean epochs?"),
+        (["recipe.yaml", "model.language=./bert"], "bert"),
+        (["recipe.yaml", "parallel.tp=64"], "parallel.tp=64"),
+        (["recipe.yaml", "parallel"], "key=value"),
+    ],
+)
+def test_bad_input_gets_one_message_and_exit_2(vlm, tmp_path, arguments, message):
+    write_conversations(tmp_path)
+    recipe = {"model": {"vision": "vit-tiny", "language": "llama-tiny"}, "data": {"train": "train.json"}}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    (tmp_path / "bert").mkdir()
+    (tmp_path / "bert" / "config.json").write_text('{"model_type": "bert"}')
+    code, out, err = vlm("train", *arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_demo_falls_back_to_drawn_shapes_and_learns_to_look(vlm, monkeypatch):
+    def presets_only(model, *seed):
+        if "/" in model.language:
+            raise HubError("no hub")
+        return resolve_model(model, *seed)
+
+    monkeypatch.setattr("vlm.demo.resolve_model", presets_only)
+    code, out, err = vlm("demo", "--json", "--out", "demo")
+    result = json.loads(out)
+    assert (code, result["offline"]) == (0, True)
+    assert "The hub cannot be reached" in err
+    assert result["last_loss"] < result["first_loss"] / 2
+    assert result["before"] < 10 < 90 < result["after"]
