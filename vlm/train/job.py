@@ -15,6 +15,9 @@ from vlm.data.dataset import open_dataset
 from vlm.data.text import is_text
 from vlm.errors import InputError
 from vlm.model import Model
+from vlm.train.deepspeed import check_deepspeed
+from vlm.train.deepspeed.settings import resolve_engine
+from vlm.train.trackers import check_trackers
 
 NEW_PROJECTOR_LR = 1e-3
 
@@ -33,12 +36,15 @@ class Job:
 
 def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     """Checks all that can be checked, the quick things first."""
-    layout = _resolve_layout(recipe.parallel, launched_ranks)
+    recipe = resolve_engine(recipe.replace(parallel=_resolve_layout(recipe.parallel, launched_ranks)))
+    check_trackers(recipe.train.trackers)
     blueprint = resolve_model(recipe.model, recipe.train.seed)
-    _check_layout(layout, blueprint.config.language)
-    recipe = _resolve_training(recipe.replace(parallel=layout), blueprint)
+    _check_layout(recipe.parallel, blueprint.config.language)
+    recipe = _resolve_training(recipe, blueprint)
     if not any(outline(recipe, blueprint).count_parameters(trainable=True).values()):
         raise InputError(f"train.freeze={recipe.train.freeze} leaves nothing to train. Freeze less, or use LoRA.")
+    if recipe.parallel.engine == "deepspeed":
+        check_deepspeed(recipe, outline(recipe, blueprint))
 
     processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
     dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)
@@ -116,7 +122,7 @@ def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
 def _ordinary_rate(train: TrainSection) -> float:
     """Under μP the recipe's rate and decay have other units, and the rate would wreck a tower or a projector."""
     if 0 < train.lr < 0.005:
-        log.warning(f"Under mup, train.lr={train.lr} leaves the hidden matrices almost still. Try 0.25.")
+        log.warning(f"Under mup, train.lr={train.lr} leaves the hidden matrices almost still. Try 0.5.")
     if train.weight_decay > 0.005:
         log.warning(f"Under mup, train.weight_decay={train.weight_decay} is the share lost in every step. Try 1e-4.")
     return TrainSection().lr

@@ -13,7 +13,7 @@ from vlm.config.load import load_recipe
 from vlm.config.presets import preset_files, read_preset
 from vlm.console import progress
 from vlm.errors import InputError, did_you_mean
-from vlm.train.coordinates.probe import random_batch, record_sizes
+from vlm.train.coordinates.probe import random_batch, record_sizes, require_room
 from vlm.train.coordinates.result import CoordCheck
 
 VOCABULARY = 100
@@ -48,31 +48,26 @@ def coord_check(
     if not 0 < lr < math.inf:
         raise InputError(f"The rate cannot be {lr}. Give a positive number.")
     base = _decoder(preset)
-    changes = {"mup": mup, "vocab_size": VOCABULARY, "tied": base.tied and not mup, "sliding_window": None}
-    changes |= {"max_positions": length} | (
-        {} if pattern is None else {"pattern": pattern, "layers": len(pattern) or 1}
-    )
+    changes = {"mup": mup, "vocab_size": VOCABULARY, "tied": base.tied and not mup, "max_positions": length}
+    if pattern is not None:
+        changes |= {"pattern": pattern, "layers": len(pattern) or 1}
     base = DecoderConfig.parse(base.model_dump() | changes, "coord-check")
     configs = [widened(base, width) for width in widths]
+    require_room(configs[-1])
     if out is not None:
         _make_folder(Path(out))
 
     runs = []
     with progress("Training", len(widths) * seeds) as advance:
         for config in configs:
+            # Every fan-in grows with the width, so this undoes the division by its root.
             rate = lr * math.sqrt(config.width / widths[0]) if mup and same_rates else lr
             for seed in range(seeds):
                 runs.append(record_sizes(config, random_batch(batch_size, length, VOCABULARY, seed), rate, steps, seed))
                 advance(status=f"width {config.width}")
     sizes = {name: np.reshape([run[name] for run in runs], (len(widths), seeds, steps)).mean(1) for name in runs[0]}
-    kind = (
-        "standard"
-        if not mup
-        else "unit-scaled μP with the same rates at all widths"
-        if same_rates
-        else "unit-scaled μP"
-    )
-    result = CoordCheck(f"{base.family} {base.mixers}, {kind}, rate {lr:g}", tuple(widths), sizes)
+    title = f"{base.family} {base.mixers}, {'unit-scaled μP' if mup else 'standard'}, rate {lr:g}"
+    result = CoordCheck(title + ", the same rates at all widths" * same_rates, tuple(widths), sizes)
     return result if out is None else result.save(Path(out))
 
 

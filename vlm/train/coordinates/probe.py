@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from vlm.checkpoint.specs import drawn, fill_pieces
 from vlm.config.architecture import DecoderConfig, ModelConfig
 from vlm.config.recipe import TrainSection
 from vlm.data.packing import group_examples, pack
+from vlm.errors import InputError
 from vlm.language.block import Block
 from vlm.language.vocabulary import Table
 from vlm.model import Model
@@ -22,11 +24,22 @@ from vlm.train.coordinates.result import LOGITS
 from vlm.train.optimizer import AdamW
 
 RECOMPUTE_ABOVE = 1 << 24  # tokens × width × layers; that many take about 5 GB
+BYTES_A_PARAMETER = 16  # the weight, its gradient and two moments
 
 
 def random_batch(samples: int, length: int, vocabulary: int, seed: int) -> Batch:
     rows = np.random.default_rng(seed).integers(vocabulary, size=(samples, length + 1))
     return pack(group_examples([Example(row[:-1], row[1:]) for row in rows], share_prefix=False))
+
+
+def require_room(config: DecoderConfig) -> None:
+    needed = BYTES_A_PARAMETER * Model(ModelConfig(language=config)).count_parameters()["language"]
+    room = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else psutil.virtual_memory().total
+    if needed > room:
+        raise InputError(
+            f"Width {config.width} needs over {needed / 1e9:,.0f} GB, and there are {room / 1e9:,.0f}. "
+            "Use smaller widths or a shorter pattern."
+        )
 
 
 def record_sizes(config: DecoderConfig, batch: Batch, lr: float, steps: int, seed: int) -> dict[str, list[float]]:
