@@ -91,6 +91,14 @@ def test_pieces_give_the_ids_of_whole_documents(kind, dataset, rows, hub, monkey
         assert len(list(pieces.cut_document([text], processor.encode_text))) > 4
 
 
+def test_a_listed_special_token_is_read_as_one_wherever_the_text_is_cut(dataset, rows, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 500)
+    path = rows(["a<|end|><|user|>" * 200])
+    assert all_tokens(dataset(path, special_tokens=["<|end|>"], add_eos=False)) == [97, 256, *b"<|user|>"] * 200
+    with pytest.raises(InputError, match="no special token '<end>'"):
+        dataset(path, special_tokens=["<end>"])
+
+
 def large_vocabulary():
     backend = Tokenizer(models.WordLevel({f"w{index}": index for index in range(70_001)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -12,6 +12,7 @@ EMBEDDING, HEAD = "token_position_embeddings.pp_block.token_embedding.weight", "
 OUTER_NAMES = {
     EMBEDDING: r"embedding\.weight",
     "final_layer_norm.pp_block.weight": r"norm\.weight",
+    "final_layer_norm.pp_block.bias": r"norm\.bias",
     HEAD: r"head\.weight",
 }
 LLAMA_BLOCK_NAMES = {

@@ -24,8 +24,8 @@ from vlm.config.recipe import DataSection
 from vlm.console import log, progress
 from vlm.data.processor import Processor
 from vlm.data.text.documents import Column, PlainFile
-from vlm.data.text.pieces import Piece, cut_document, encode_pieces
-from vlm.errors import InputError, Problem, RowError
+from vlm.data.text.pieces import Encode, Piece, cut_document, encode_pieces, with_special_tokens
+from vlm.errors import InputError, Problem, RowError, did_you_mean
 from vlm.files import cache_folder, publishing
 
 VERSION = 1  # raise it when the same text would give other files
@@ -60,7 +60,8 @@ class _Entry(NamedTuple):
 
 def tokenized(parts: Parts, processor: Processor, data: DataSection) -> tuple[Path, Summary]:
     """The first process to ask does the work, while the others wait for it."""
-    key = (VERSION, [part.fingerprint for part in parts], processor.fingerprint, processor.start_ids, data.add_eos)
+    settings = (VERSION, processor.fingerprint, processor.start_ids, data.add_eos, data.special_tokens)
+    key = (settings, [part.fingerprint for part in parts])
     folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     if (summary := _read_summary(folder)) is None:
         with FileLock(f"{folder}.lock"):
@@ -94,13 +95,13 @@ def _write(folder: Path, parts: Parts, processor: Processor, data: DataSection) 
             part.require_column()
     log.info(f"Tokenizing {parts[0].name}{f' and {len(parts) - 1} more' if parts[1:] else ''}, once.")
     summary = Summary("<u2" if processor.vocab_size <= 1 << 16 else "<u4")
-    end_ids = [processor.eos_id] if data.add_eos else []
+    encode_text, end_ids = _encoder(processor, data), [processor.eos_id] if data.add_eos else []
 
     def encode(batch: list[_Entry]) -> tuple[list[_Entry], np.ndarray, np.ndarray]:
         """Also returns the batch's ids, and the offset after each piece."""
         pieces = [entry.piece for entry in batch]
         try:
-            encoded = encode_pieces(pieces, processor.encode_text)
+            encoded = encode_pieces(pieces, encode_text)
         except RowError as error:
             raise InputError(f"{parts[batch[0].file].name}, at or after row {batch[0].row}: {error}") from None
         framed = [
@@ -112,7 +113,7 @@ def _write(folder: Path, parts: Parts, processor: Processor, data: DataSection) 
     folder.mkdir()
     digests = hashlib.sha256(), hashlib.sha256()
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "ends.bin").open("wb") as ends:
-        for batch, ids, offsets in _in_parallel(encode, _batches(_entries(parts, processor, data, summary))):
+        for batch, ids, offsets in _in_parallel(encode, _batches(_entries(parts, encode_text, data, summary))):
             stops = (summary.tokens + offsets[[entry.piece.is_last for entry in batch]]).astype("<i8")
             for file, digest, array in zip((tokens, ends), digests, (ids, stops), strict=True):
                 file.write(array.tobytes())
@@ -127,7 +128,16 @@ def _write(folder: Path, parts: Parts, processor: Processor, data: DataSection) 
     return summary
 
 
-def _entries(parts: Parts, processor: Processor, data: DataSection, summary: Summary) -> Iterator[_Entry]:
+def _encoder(processor: Processor, data: DataSection) -> Encode:
+    known = processor.tokenizer.get_added_vocab()
+    for token in data.special_tokens:
+        if token not in known:
+            hint = did_you_mean(token, list(known)[:300])
+            raise InputError(f"data.special_tokens: the tokenizer has no special token {token!r}. {hint}")
+    return with_special_tokens(processor.encode_text, {token: known[token] for token in data.special_tokens})
+
+
+def _entries(parts: Parts, encode: Encode, data: DataSection, summary: Summary) -> Iterator[_Entry]:
     """The pieces of all usable documents. The others are counted in `summary`."""
     with progress("Tokenizing", sum(part.rows if isinstance(part, Column) else 1 for part in parts)) as advance:
         for file, part in enumerate(parts):
@@ -140,7 +150,7 @@ def _entries(parts: Parts, processor: Processor, data: DataSection, summary: Sum
                 elif not document:
                     summary.blank += 1
                 else:
-                    for piece in cut_document(document, processor.encode_text):
+                    for piece in cut_document(document, encode):
                         yield _Entry(piece, file, row)
                         if not piece.is_last:
                             advance(0, f"{summary.tokens:,} tokens")

@@ -92,7 +92,7 @@ class Selection(Sequence[Example]):
 class TextDataset:
     def __init__(self, recipe: Recipe, processor: Processor, vocabulary: int) -> None:
         self._recipe, self._processor, self._vocabulary = recipe, processor, vocabulary
-        self._corpora: dict[tuple[Source, ...], Corpus] = {}
+        self._corpora: dict[tuple[str, ...], Corpus] = {}
         self._held_out: dict[Corpus, int] = {}  # the offset from which a corpus is for validation
         data, train = recipe.data, recipe.train
 
@@ -220,7 +220,7 @@ class TextDataset:
         return mixture
 
     def _corpus(self, sources: list[Source]) -> Corpus:
-        key = tuple(source.replace(weight=1.0) for source in sources)
+        key = tuple(source.model_dump_json(exclude={"weight"}) for source in sources)
         if key not in self._corpora:
             self._corpora[key] = Corpus(sources, self._recipe.data, self._processor, self._vocabulary)
         return self._corpora[key]

@@ -49,6 +49,22 @@ def encode_pieces(pieces: list[Piece], encode: Encode) -> list[list[int]]:
     ]
 
 
+def with_special_tokens(encode: Encode, meant: dict[str, int]) -> Encode:
+    """An encoder that reads these spellings as their ids, and each stretch between them as a text of its own."""
+    if not meant:
+        return encode
+    spellings = re.compile(f"({'|'.join(map(re.escape, sorted(meant, key=len, reverse=True)))})")
+
+    def encode_one(text: str) -> list[int]:
+        parts = spellings.split(text)
+        ids, *later = encode(parts[::2])
+        for spelling, stretch in zip(parts[1::2], later, strict=True):
+            ids += [meant[spelling], *stretch]
+        return ids
+
+    return lambda texts: [encode_one(text) for text in texts]
+
+
 def _find_cut(context: str, text: str, size: int, encode: Encode) -> int | None:
     """A place soon after `size` where one token ends and the next begins."""
 
