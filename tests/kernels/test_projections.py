@@ -24,3 +24,5 @@ def test_gradients_add_up_over_weights_and_micro_batches(compiled):
     torch.testing.assert_close([each.grad for each in trained], expected)
     assert weights[1].grad is None
     assert len(places) == 1
+    with torch.no_grad():
+        torch.testing.assert_close(run(batches[0].clone(), project), loss(batches[0], project))

@@ -12,7 +12,9 @@ from torch import Tensor
 
 def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     """x (T, in) and weights (out, in) -> a (T, out) for each. For `backward` only, not for `autograd.grad`."""
-    return _Project.apply(x, *weights)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *weights)):
+        return _Project.apply(x, *weights)
+    return tuple(x @ weight.T for weight in weights)  # torch 2.11 cannot compile `apply` with *args and no gradient
 
 
 class _Project(torch.autograd.Function):
