@@ -103,8 +103,9 @@ class DataSection(Section):
     """The most tokens in a sample, image tokens included; for text, the window."""
     on_error: Literal["stop", "skip"] = "stop"
     """Whether a bad row stops the run or is dropped and listed."""
-    questions_per_image: PositiveInt = 8
-    """Keeps up to this many rows with the same image in one step, where they share its computation."""
+    questions_per_image: PositiveInt | None = None
+    """Keeps up to this many rows with the same image in one step, where they share its computation. Default: 8, or a
+    quarter of a smaller batch, so that a step always compares several images."""
     template: Literal["chat", "plain"] = "chat"
     """plain: the images and the answer alone, as captions are in LLaVA's first stage."""
     special_tokens: list[str] = Field(default_factory=list)

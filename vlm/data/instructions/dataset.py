@@ -1,5 +1,6 @@
 """The usable rows of a recipe, as steps and as a validation set."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -63,10 +64,9 @@ class InstructionDataset:
         images[rows] = self.survey.images["id"][first]
         files, recipe = self.corpus.files, self.recipe
         weights = np.repeat([file.weight for file in files], [file.count for file in files])
-        together = min(recipe.data.questions_per_image, recipe.train.batch_size)
-        return Sampler(
-            images[self.train_rows], weights[self.train_rows], recipe.train.batch_size, together, recipe.data_seed
-        )
+        batch_size = recipe.train.batch_size
+        together = min(recipe.data.questions_per_image or min(8, math.ceil(batch_size / 4)), batch_size)
+        return Sampler(images[self.train_rows], weights[self.train_rows], batch_size, together, recipe.data_seed)
 
     @cached_property
     def fingerprint(self) -> str:
