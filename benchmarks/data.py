@@ -1,8 +1,8 @@
 """Time and memory of indexing a JSON array the size of LLaVA's mix, and of `vlm check`, each at two sizes.
 
-    python benchmarks/data.py [--index-rows 665000] [--check-rows 100000]
+    python benchmarks/data.py [--index-rows 665000] [--check-rows 40000]
 
-Each measurement runs in a new process. Memory is its peak, less that of the same work on ten rows.
+Each measurement runs in a fork of a process that has done its imports. Memory is the rise of its peak, on Linux.
 """
 
 import argparse
@@ -10,8 +10,6 @@ import json
 import multiprocessing
 import os
 import random
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,8 +19,12 @@ from typing import NamedTuple
 
 from PIL import Image
 
+import vlm
+from vlm.config.recipe import Recipe
+from vlm.data.rows import open_file
+
 WORDS = ["the", "a", "red", "small", "dog", "street", "table", "stands", "beside", "window", "café", '"sign"', "[0.4]"]
-IDLE_ROWS = 10
+WARM_UP_ROWS = 30
 QUESTIONS_PER_IMAGE = 10
 
 
@@ -48,47 +50,39 @@ def write_rows(path: Path, count: int, rounds: int) -> Path:
     return path
 
 
-def indexing(path: Path) -> Callable[[], object]:
-    from vlm.data.rows import open_file
-
-    return lambda: open_file(path)[-1]
+def index(path: Path) -> None:
+    open_file(path)[-1]
 
 
-def checking(path: Path) -> Callable[[], object]:
-    from vlm.check import check_data
-    from vlm.checkpoint.blueprint import sketch_model
-    from vlm.config.recipe import Recipe
-
+def check(path: Path) -> None:
     model = {"vision": "vit-tiny", "language": "llama-tiny"}
     recipe = Recipe.parse({"model": model, "data": {"train": str(path), "valid_fraction": 0.05}}, "the benchmark")
-    sketch_model(recipe.model)  # keeps imports out of the time
-    return lambda: json.dumps(check_data(recipe).to_json())
+    with Path(os.devnull).open("w") as nowhere:
+        json.dump(vlm.check_data(recipe).to_json(), nowhere)
 
 
-def measure(prepare: Callable[[Path], Callable[[], object]], path: Path) -> Cost:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, prepare, path).result()
+def measure(work: Callable[[Path], None], path: Path) -> Cost:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    idle, began, cpu = peak_bytes(), time.perf_counter(), sum(os.times()[:4])
+    work(path)
+    return Cost(time.perf_counter() - began, sum(os.times()[:4]) - cpu, peak_bytes() - idle)
 
 
-def _measure(prepare: Callable[[Path], Callable[[], object]], path: Path) -> Cost:
-    work = prepare(path)
-    began, cpu = time.perf_counter(), sum(os.times()[:4])
-    work()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Cost(time.perf_counter() - began, sum(os.times()[:4]) - cpu, peak)
+def peak_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def compare(titles: list[str], prepare: Callable, folder: Path, rows: int, rounds: int) -> None:
+def compare(titles: list[str], work: Callable[[Path], None], folder: Path, rows: int, rounds: int) -> None:
     """Measures once for each title, on the same files: all but the first find the cache filled."""
-    paths = {count: write_rows(folder / f"{count}.json", count, rounds) for count in (IDLE_ROWS, rows // 10, rows)}
-    idle = measure(prepare, paths.pop(IDLE_ROWS))
+    work(write_rows(folder / "warm-up.json", WARM_UP_ROWS, rounds))
+    paths = {count: write_rows(folder / f"{count}.json", count, rounds) for count in (rows // 10, rows)}
     for title in titles:
         for count, path in paths.items():
-            cost = measure(prepare, path)
-            extra = cost.peak_bytes - idle.peak_bytes
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                cost = pool.submit(measure, work, path).result()
             print(
                 f"{title:<24}{count:>9,} rows {path.stat().st_size / 1e6:>6,.0f} MB {cost.seconds:>7.2f} s "
-                f"{cost.cpu_seconds:>7.2f} CPU s {extra / 2**20:>6.1f} MiB {extra / count:>5.0f} B a row",
+                f"{cost.cpu_seconds:>7.2f} CPU s {cost.peak_bytes / 2**20:>6.1f} MiB",
                 flush=True,
             )
 
@@ -96,18 +90,18 @@ def compare(titles: list[str], prepare: Callable, folder: Path, rows: int, round
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--index-rows", type=int, default=665_000, help="0 leaves indexing out")
-    parser.add_argument("--check-rows", type=int, default=100_000, help="0 leaves the check out")
+    parser.add_argument("--check-rows", type=int, default=40_000, help="0 leaves the check out")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        os.environ["VLM_CACHE"] = str(folder / "cache")
+        os.environ.update(VLM_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1")  # a fork cannot use torch's threads
         if arguments.index_rows:
-            compare(["index", "reopen"], indexing, folder, arguments.index_rows, rounds=5)
+            compare(["index", "reopen"], index, folder, arguments.index_rows, rounds=5)
         if rows := arguments.check_rows:
-            compare(["check, images missing"], checking, folder, rows, rounds=1)
+            compare(["check, images missing"], check, folder, rows, rounds=1)
             for image in range(rows // QUESTIONS_PER_IMAGE + 1):
                 Image.new("RGB", (32, 32), image).save(folder / f"{image}.png")
-            compare(["check", "check again"], checking, folder, rows, rounds=1)
+            compare(["check"], check, folder, rows, rounds=1)
 
 
 if __name__ == "__main__":

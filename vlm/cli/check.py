@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,8 @@ def check(
         log.warning(f"Cannot write {page} ({error.strerror}). Name another file with --page.")
         page = None
     if as_json:
-        print(json.dumps({**report.to_json(), "page": page and str(page)}))
+        json.dump({**report.to_json(), "page": page and str(page)}, sys.stdout)  # streamed, for a million problems
+        print()
     else:
         print_report(report)
     if page:
