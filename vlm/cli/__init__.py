@@ -12,11 +12,13 @@ from vlm.cli.coord_check import coord_check
 from vlm.cli.demo import demo
 from vlm.cli.eval import evaluate
 from vlm.cli.export import export
+from vlm.cli.options import LocalRank
 from vlm.cli.score import score
 from vlm.cli.train import train
 from vlm.cli.verify import verify
 from vlm.console import printable, show_messages, stderr
 from vlm.errors import InputError, RunError
+from vlm.parallel.cluster import show_once
 
 app = typer.Typer(
     help="Finetune vision-language models and pretrain language models. Start with: vlm demo",
@@ -36,6 +38,11 @@ app.command()(export)
 app.command()(coord_check)
 
 
+@app.callback()
+def _before_the_command(local_rank: LocalRank = None) -> None:
+    pass
+
+
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     show_messages()
@@ -48,5 +55,5 @@ def main() -> None:
 
 
 def _fail(error: Exception, code: int) -> NoReturn:
-    stderr.print(f"Error: {printable(str(error))}", style="red")
+    show_once(lambda: stderr.print(f"Error: {printable(str(error))}", style="red"))
     sys.exit(code)

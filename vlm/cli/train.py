@@ -1,7 +1,7 @@
-from vlm.cli.options import LocalRank, Overrides, RecipeName
+from vlm.cli.options import Overrides, RecipeName
 
 
-def train(recipe: RecipeName, overrides: Overrides = None, local_rank: LocalRank = None) -> None:
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a model. Running the same command again resumes.
 
     Example: vlm train recipe.yaml parallel.tp=2 train.lr=5e-5

@@ -47,23 +47,33 @@ def launch(function: Callable[..., T], ranks: int, *args: Any) -> list[T]:
     # Forking from a server that has done the imports saves each rank seconds, but CUDA does not survive a fork.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" and not gpus else "spawn")
     context.set_forkserver_preload([name for name in sys.modules if name.startswith(("vlm.", "transformers."))])
-    pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
-    processes = [
-        context.Process(target=_rank_main, args=(function, args, _environment(rank, ranks), log.level, sender))
-        for rank, (_, sender) in enumerate(pipes)
-    ]
+    processes, receivers = [], []
     try:
-        with _main_module_hidden():
-            for process, (_, sender) in zip(processes, pipes, strict=True):
+        for rank in range(ranks):
+            receiver, sender = context.Pipe(duplex=False)
+            place = _environment(rank, ranks)
+            process = context.Process(target=_rank_main, args=(function, args, place, log.level, sender))
+            with _main_module_hidden(), sender:
                 process.start()
-                sender.close()
+            processes.append(process)
+            receivers.append(receiver)
         with handling_stop_signals(lambda number: _pass_on(number, processes)):
-            return _collect(processes, [receiver for receiver, _ in pipes])
+            return _collect(processes, receivers)
     finally:
         for process in processes:
-            if process.pid is not None:
-                process.kill()
-                process.join()
+            process.kill()
+            process.join()
+
+
+@contextmanager
+def naming_rank(rank: int) -> Iterator[None]:
+    """Turns an unforeseen exception into an error that says where it happened, so that it can be shown once."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        raise RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}") from error
 
 
 def _environment(rank: int, ranks: int) -> dict[str, str]:
@@ -122,18 +132,20 @@ def _rank_main(
     function: Callable[..., Any], args: tuple[Any, ...], environment: dict[str, str], level: int, sender: Connection
 ) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training handles it, Ctrl-C ends a rank without a traceback
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-    rank = environment["RANK"]
+    rank = int(environment["RANK"])
     show_messages()
-    log.setLevel((level or logging.WARNING) if rank == "0" else logging.ERROR)
+    log.setLevel(logging.ERROR if rank else level or logging.WARNING)
     try:
-        outcome = function(*args)
+        with naming_rank(rank):
+            outcome = function(*args)
     except (InputError, RunError) as error:
         outcome = _Failure(time.time(), error)
-    except BaseException:
-        outcome = _Failure(time.time(), RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
+    except KeyboardInterrupt:
+        outcome = _Failure(time.time(), RunError(f"Rank {rank} was interrupted."))
     sender.send(outcome)
     os._exit(0)  # an orderly exit would wait for collectives that a failed neighbour never joins
 

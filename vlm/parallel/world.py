@@ -110,7 +110,10 @@ def own_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     # Slurm may show each task only its own GPU.
-    index = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.device_count() > 1 else 0
+    gpus = torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", 0)) if gpus > 1 else 0
+    if index >= gpus:
+        raise InputError(f"The launcher started more ranks on this machine than its {gpus} GPUs. Start one for each.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

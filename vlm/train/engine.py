@@ -41,6 +41,15 @@ class Engine(Protocol):
         """Takes over the state that `load` writes into pieces, as it was after `step`."""
 
 
+def start_engine(model: Model, fill: Callable[[Model], None], recipe: Recipe, world: World) -> Engine:
+    """Gives the model storage, into which `fill` writes the values that it starts from."""
+    if recipe.parallel.engine == "torch":
+        return TorchEngine(model, fill, recipe, world)
+    from vlm.train.deepspeed.engine import DeepSpeedEngine
+
+    return DeepSpeedEngine(model, fill, recipe, world)
+
+
 class TorchEngine:
     def __init__(self, model: Model, fill: Callable[[Model], None], recipe: Recipe, world: World) -> None:
         self._recipe, self._world, self._model = recipe, world, model

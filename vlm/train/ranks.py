@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from vlm.config.recipe import Recipe
 from vlm.console import log, quiet
-from vlm.parallel.launch import launch
+from vlm.parallel.cluster import launched_as, meet
+from vlm.parallel.launch import launch, naming_rank
 from vlm.parallel.world import World, joined
 from vlm.train.job import Job, prepare
 
@@ -19,28 +20,27 @@ T = TypeVar("T")
 
 
 def run_on_ranks(work: Callable[[Job, World], T], recipe: Recipe) -> T:
-    launched = _launched_ranks()
+    rank, launched = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else launched_as() or (0, None)
+    if launched is not None and launched > 1:
+        return _launched_rank(work, recipe, rank, launched)
     job = prepare(recipe, launched)
     layout = job.recipe.parallel
     ranks = (layout.dp or 1) * layout.tp * layout.pp
-    if launched is not None or ranks == 1:
+    if ranks == 1:
         with joined(layout) as world:
             return work(job, world)
     with tempfile.TemporaryDirectory() as folder:
         return launch(_own_rank, ranks, work, job.recipe, Path(folder) / "rendezvous")[0]
 
 
-def _launched_ranks() -> int | None:
-    """The size of the world that a launcher made this process part of, if one did."""
-    if dist.is_initialized():
-        rank, size = dist.get_rank(), dist.get_world_size()
-    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    else:
-        return None
+def _launched_rank(work: Callable[[Job, World], T], recipe: Recipe, rank: int, ranks: int) -> T:
     if rank:
         log.setLevel(logging.ERROR)
-    return size
+    store = None if dist.is_initialized() else meet()
+    with naming_rank(rank):
+        job = prepare(recipe, ranks)
+        with joined(job.recipe.parallel, store) as world:
+            return work(job, world)
 
 
 def _own_rank(work: Callable[[Job, World], T], recipe: Recipe, rendezvous: Path) -> T:

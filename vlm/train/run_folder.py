@@ -14,7 +14,7 @@ from vlm.checkpoint.saved import first_whole
 from vlm.config.load import load_recipe
 from vlm.config.recipe import Recipe
 from vlm.console import log
-from vlm.errors import InputError
+from vlm.errors import InputError, RunError
 from vlm.files import write_text
 from vlm.train.job import Job
 from vlm.train.metrics import Row, read_rows
@@ -75,10 +75,22 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path} ({error.strerror}). Set another output.") from None
         try:
             self._check_owner(job)
-            self._record(job)
+            with self.writing():
+                self._record(job)
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Puts a full disk into words."""
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.path} ({error.strerror or error}). Make room and run the same command: "
+                "it carries on from the last checkpoint."
+            ) from None
 
     @property
     def _data_record(self) -> Path:

@@ -57,7 +57,8 @@ class Saver:
             is_best = all(value > row["score"] for row in read_rows(scores))
             if is_best:
                 consolidate(checkpoint, self._folder.path / "best")
-            append_row(scores, {"step": checkpoint.step, "score": value})
+            with self._folder.writing():
+                append_row(scores, {"step": checkpoint.step, "score": value})
             log.info(f"Step {checkpoint.step} scores {value:.2f}{', the best so far' if is_best else ''}.")
 
         self._writer.wait()

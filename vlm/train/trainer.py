@@ -17,7 +17,7 @@ from vlm.parallel.parameters import pieces
 from vlm.parallel.world import World
 from vlm.train.calibration import calibrated_projector
 from vlm.train.compilation import compile_blocks
-from vlm.train.engine import Engine, TorchEngine
+from vlm.train.engine import TorchEngine, start_engine
 from vlm.train.job import Job
 from vlm.train.memory import GIB, NEEDS_LESS, MemoryPlan, avoid_fragmentation, caches_features, plan_memory, shrink
 from vlm.train.schedule import rate_factor
@@ -43,7 +43,7 @@ class Trainer:
         self.projector_start: dict[str, Tensor] = {}
         if job.blueprint.config.vision and job.blueprint.is_new("projector") and not resuming:
             self.projector_start = world.on_leader(lambda: calibrated_projector(job, world.device))
-        self.engine: Engine = TorchEngine(self.model, partial(fill, job, self.projector_start), recipe, world)
+        self.engine = start_engine(self.model, partial(fill, job, self.projector_start), recipe, world)
         self.loader = Loader(job.dataset, job.blueprint.processor.pixels, self._packing(), self._workers(), job.steps)
 
     def train(self, number: int, step: Step) -> Tensor:

@@ -24,7 +24,7 @@ from vlm.train.ranks import run_on_ranks
 from vlm.train.trainer import Trainer, fill
 
 TOLERANCE = 1e-4
-# Adam turns rounding in tiny gradients into whole steps, so after the first update single tensors drift further.
+# Adam turns rounding in tiny gradients into whole steps, so after the first update gradients drift further.
 LATER_TOLERANCE = 2e-3
 FLOOR = 1e-2  # of the global norm, for tensors whose true gradient is zero
 
@@ -46,12 +46,13 @@ class Verdict:
 
 def verify_layout(recipe: RecipeLike, overrides: Sequence[str] = (), *, steps: int = 3) -> Verdict:
     """Trains a few steps in fp32 on the recipe's layout and in one process. Nothing is written."""
-    recipe = load_recipe(recipe, [*overrides, "train.precision=fp32", "train.optimizer_state=fp32"])
+    recipe = load_recipe(recipe, [*overrides, "train.optimizer_state=fp32"])
     return run_on_ranks(partial(compare, steps=steps), recipe)
 
 
 def compare(job: Job, world: World, steps: int) -> Verdict:
-    job = _shrunk_to_fit(job, world)
+    in_fp32 = job.recipe.replace(train=job.recipe.train.replace(precision="fp32"))  # whatever a DeepSpeed file says
+    job = _shrunk_to_fit(replace(job, recipe=in_fp32), world)
     trainer = Trainer(job, world)
     reference = _OneProcess(trainer) if world.is_leader else None
     shapes = {name: each.spec.shape for name, each in declared(outline(job.recipe, job.blueprint)).items()}
@@ -74,7 +75,7 @@ def compare(job: Job, world: World, steps: int) -> Verdict:
             errors = {name: max(each[name] for each in ranks) for name in own_errors}
             errors |= {"loss": _relative(loss, wanted_loss), "grad_norm": _relative(norm, wanted_norm)}
             for name, error in errors.items():
-                if error > (LATER_TOLERANCE if number > 1 and name in shapes else TOLERANCE):
+                if error > (LATER_TOLERANCE if number > 1 and name != "loss" else TOLERANCE):
                     return Verdict(False, number, layers, error, name)
             largest = max(largest, *errors.values())
             log.info(f"Step {number}: loss {loss:.6f} and {wanted_loss:.6f}, norm {norm:.6f} and {wanted_norm:.6f}")

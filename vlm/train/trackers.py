@@ -1,0 +1,58 @@
+"""TensorBoard and Weights & Biases, through accelerate's trackers. Both write into the run's folder."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vlm.config.recipe import Recipe
+from vlm.errors import InputError
+
+
+def check_trackers(names: list[str]) -> None:
+    for name in names:
+        spec = find_spec(name)
+        if spec is None or spec.origin is None:  # a folder of logs with that name is no package
+            raise InputError(f"train.trackers names {name}, which is not installed. Run `pip install 'vlm[{name}]'`.")
+
+
+def start_trackers(recipe: Recipe, done: int) -> list[Any]:
+    """For the leader alone. Each has `log(values, step)` and `finish()`."""
+    if not recipe.train.trackers:
+        return []
+    from accelerate import PartialState
+    from accelerate.utils import clear_environment
+
+    with clear_environment():  # trackers need this state, which must not take a launcher's ranks for its own
+        PartialState()
+    trackers = [_TRACKERS[name](recipe, done) for name in dict.fromkeys(recipe.train.trackers)]
+    for tracker in trackers:
+        tracker.start()
+    return trackers
+
+
+def _tensorboard(recipe: Recipe, done: int) -> Any:
+    from accelerate.tracking import TensorBoardTracker
+
+    return TensorBoardTracker("tensorboard", recipe.output, purge_step=done + 1)  # hides the steps that a crash undid
+
+
+def _wandb(recipe: Recipe, done: int) -> Any:
+    """Offline, so that training needs neither a login nor a network. `wandb sync` uploads the folder."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    from accelerate.tracking import WandBTracker
+
+    name = Path(recipe.output).name
+    return WandBTracker(
+        os.environ.get("WANDB_PROJECT", "vlm"),
+        mode="offline",
+        dir=recipe.output,
+        group=name,
+        name=f"{name} from step {done + 1}" if done else name,
+        config=recipe.model_dump(mode="json"),
+        # Its monitors ask the cloud's metadata services about the machine.
+        settings={"console": "off", "silent": True, "x_disable_stats": True, "x_disable_machine_info": True},
+    )
+
+
+_TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
