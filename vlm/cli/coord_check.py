@@ -22,8 +22,8 @@ def coord_check(
     ] = False,
     steps: Annotated[int, typer.Option(help="Forward passes, with an update between each two.")] = 10,
     seeds: Annotated[int, typer.Option(help="Runs to average at each width.")] = 3,
-    batch_size: Annotated[int, typer.Option(help="Samples in the one batch.")] = 2,
-    length: Annotated[int, typer.Option(help="Tokens in a sample.")] = 128,
+    batch_size: Annotated[int, typer.Option(help="Samples in the one batch.")] = 4,
+    length: Annotated[int, typer.Option(help="Tokens in a sample.")] = 64,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the plot and the table.")] = Path("runs/coord-check"),
     as_json: AsJson = False,
 ) -> None:

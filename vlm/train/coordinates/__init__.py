@@ -31,8 +31,8 @@ def coord_check(
     same_rates: bool = False,
     steps: int = 10,
     seeds: int = 3,
-    batch_size: int = 2,
-    length: int = 128,
+    batch_size: int = 4,
+    length: int = 64,
     out: str | Path | None = None,
 ) -> CoordCheck:
     """Trains a decoder, given as a preset or a recipe file, at each width on one repeated batch of random tokens.
