@@ -23,7 +23,7 @@ from vlm.config.recipe import Recipe
 from vlm.train.metrics import read_rows
 
 JPEG_STEPS, JPEG_WARM_UP_STEPS = 10, 3
-TEMPLATE_BYTES = 24  # about what the byte tokenizer's chat template adds to a row
+TEMPLATE_TOKENS = 6  # about what the byte tokenizer's chat template adds to a row
 QUALITY_DECODER = {"width": 1024, "layers": 10, "heads": 16, "kv_heads": 4, "mlp_width": 2816}
 QUALITY_SETTINGS = {"fp32 state": {}, "bf16 state": SETTINGS["bf16"], "float8": {"precision": "fp8"}}
 QUALITY_SETTINGS["float8, bf16 state"] = SETTINGS["fp8"]
@@ -42,13 +42,13 @@ def write_photo(path: Path, seed: int) -> None:
     Image.fromarray(np.asarray(shapes) + random.integers(40, size=(480, 640, 3), dtype=np.uint8)).save(path, quality=90)
 
 
-def jpeg(folder: Path) -> None:
-    """Times by the wall clock, so that all the waiting between steps counts."""
+def jpeg_recipe(folder: Path) -> Recipe:
+    """Writes one epoch of vlm-1b's samples, each with a photo of its own."""
     workload, random = WORKLOADS["vlm-1b"], np.random.default_rng(0)
     lengths = np.tile(workload.lengths(), JPEG_STEPS + 4)  # more, so that decoding goes on until the end
     rows = []
     for index, length in enumerate(lengths):
-        sizes = max(1, length // 2 - TEMPLATE_BYTES), length // 2
+        sizes = max(1, length // 2 - TEMPLATE_TOKENS), length // 2
         question, answer = (bytes(random.integers(97, 123, size, dtype=np.uint8)).decode() for size in sizes)
         rows.append({"image": f"{index}.jpg", "question": question, "answer": answer})
     with ThreadPoolExecutor() as pool:
@@ -57,8 +57,12 @@ def jpeg(folder: Path) -> None:
 
     recipe = recipe_for(workload, "bf16")
     data = recipe.data.replace(train=str(folder / "train.json"), max_length=2176)
-    recipe = recipe.replace(data=data, train=recipe.train.replace(steps=None))
-    process, reached = start_training(recipe, folder), {}
+    return recipe.replace(data=data, train=recipe.train.replace(steps=None))
+
+
+def jpeg(folder: Path) -> None:
+    """Times by the wall clock, so that all the waiting between steps counts."""
+    process, reached = start_training(jpeg_recipe(folder), folder), {}
     while process.poll() is None and len(steps := read_rows(folder / "run" / "metrics.jsonl")) < JPEG_STEPS:
         reached.setdefault(len(steps), time.perf_counter())
         time.sleep(0.005)

@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 def run_ours(case: Case, wait_for_turn: Callable[[], None]) -> Result:
     workload = WORKLOADS[case.workload]
-    few = replace(workload, samples=workload.samples // 8)
+    few = replace(workload, samples=workload.samples // 16)
     with joined(ParallelSection()) as world:
         small = product.recipe_for(few, case.setting, small=True)
         (compile_seconds,) = product.time_steps(product.build(few, small, world), steps=1)

@@ -58,9 +58,9 @@ def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path):
     job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["model.language=llama-tiny"]))
     with joined(job.recipe.parallel) as world:
         trainer = Trainer(job, world)
-        trainer.loader.change_budget(10_000)
+        trainer.loader.change_budget(100_000)
         with closing(trainer.loader):
-            steps = [trainer.loader.pack(job.dataset.step(1) * copies) for copies in (1, 5, 20)]
+            steps = [trainer.loader.pack(job.dataset.step(1) * copies) for copies in (1, 5, 200)]
             steps.append(trainer.loader.pack(job.dataset.step(2)[:1]))
         trainer.train(1, steps[0])
         torch.cuda.set_sync_debug_mode("error")

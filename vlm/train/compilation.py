@@ -12,13 +12,17 @@ from vlm.model import Model
 # There is a graph for each mixer, for the last block, for validation, for recomputation and for a tower's single
 # image. Past its own limit of 8, the compiler would give up and run blocks as they are.
 MOST_GRAPHS = 64
+# Inductor would otherwise choose a norm's backward kernel by the number of tokens, and compile again when it changes.
+INDUCTOR_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 def compile_blocks(model: Model, backend: str = "inductor") -> None:
     """Equal blocks share their code. FSDP's hooks stay outside, since they hang on the module and not on `forward`."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
+    options: Any = INDUCTOR_OPTIONS if backend == "inductor" else None
     for block in model.blocks():
-        block.forward = _for_any_length(torch.compile(block.forward, backend=backend, dynamic=False))  # type: ignore[method-assign]
+        compiled = torch.compile(block.forward, backend=backend, dynamic=False, options=options)
+        block.forward = _for_any_length(compiled)  # type: ignore[method-assign]
 
 
 def _for_any_length(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -17,7 +17,10 @@ from vlm.train.sharding import compute_dtype
 
 GIB = 1 << 30
 # Tokens beyond which a larger micro-batch is hardly faster.
-ENOUGH_TOKENS = {"cpu": 2048, "cuda": 14336}
+ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
+# On a GPU this many lose about 3% and halve the activations. It is the choice for finetuning on images in bf16;
+# pretraining runs are long enough for 3% to matter, and float8 casts its weights anew for every micro-batch.
+LEAN_TOKENS = 14336
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
 NEEDS_LESS = (
@@ -45,7 +48,8 @@ def plan_memory(job: Job, model: Model, world: World) -> MemoryPlan:
     recompute = train.recompute
     if recompute is None:
         recompute = tokens_that_fit(False) < max(job.dataset.longest, train.token_budget or FEWEST_TOKENS[kind])
-    enough = ENOUGH_TOKENS[kind] * (2 if train.precision == "fp8" else 1)  # each micro-batch casts the weights anew
+    is_lean = kind == "cuda" and job.blueprint.config.vision is not None and train.precision != "fp8"
+    enough = LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind]
     budget = train.token_budget or min(enough, tokens_that_fit(recompute))
     if budget < job.dataset.longest and tokens_that_fit(recompute) < job.dataset.longest:
         log.warning(f"The model may not fit in memory. {NEEDS_LESS}")
@@ -109,7 +113,10 @@ def _activation_bytes(job: Job, model: Model, recompute: bool) -> float:
     config, tp = job.blueprint.config, job.recipe.parallel.tp
     decoder = config.language
     mixer = 16 * decoder.width if set(decoder.mixers) != {"a"} else 4 * decoder.heads * decoder.head_width
-    stacks = [(len(model.stage.blocks), decoder.width, 4 * decoder.width + (mixer + 3.5 * decoder.mlp_width) / tp, 1.0)]
+    kept = 4 * decoder.width + (mixer + 3.5 * decoder.mlp_width) / tp
+    if not any(weight.requires_grad for weight in model.language.blocks.parameters()):
+        kept -= 2 * decoder.width + decoder.mlp_width / tp  # only a weight's gradient needs a product's input
+    stacks = [(len(model.stage.blocks), decoder.width, kept, 1.0)]
     if model.vision is not None:
         tower = model.vision.config
         blocks = len(model.vision.blocks) if model.trains_tower else 0
