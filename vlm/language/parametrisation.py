@@ -75,7 +75,7 @@ def folding_factors(decoder: nn.Module, config: DecoderConfig) -> dict[str, floa
     """
     residual, growth = Residual.of(config), 1.0
     queries = "q_norm" if config.qk_norm else "q_proj"
-    factors = {}
+    factors: dict[str, float] = {}
     for path, layer in decoder.named_modules():
         factor = 1.0
         if path.endswith(("o_proj", "down_proj")):

@@ -48,10 +48,11 @@ def coord_check(
     if not 0 < lr < math.inf:
         raise InputError(f"The rate cannot be {lr}. Give a positive number.")
     base = _decoder(preset)
-    changes = {"mup": mup, "vocab_size": VOCABULARY, "tied": base.tied and not mup, "max_positions": length}
+    values = base.model_dump() | {"mup": mup, "vocab_size": VOCABULARY, "max_positions": length}
+    values["tied"] = base.tied and not mup
     if pattern is not None:
-        changes |= {"pattern": pattern, "layers": len(pattern) or 1}
-    base = DecoderConfig.parse(base.model_dump() | changes, "coord-check")
+        values |= {"pattern": pattern, "layers": len(pattern) or 1}
+    base = DecoderConfig.parse(values, "coord-check")
     configs = [widened(base, width) for width in widths]
     require_room(configs[-1])
     if out is not None:

@@ -130,7 +130,7 @@ class CoordCheck:
                 panel.loglog(self.widths, sizes[:, step], base=2, **self._style(name))
             panel.set_xticks(self.widths, map(str, self.widths), fontsize="small")
             panel.tick_params(labelleft=step % columns == 0)
-        lines = {line.get_label(): line for line in figure.axes[0].lines}
+        lines = {str(line.get_label()): line for line in figure.axes[0].lines}
         figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines), frameon=False)
         figure.supylabel("mean absolute output", fontsize="medium")
         figure.suptitle(f"{self.title}\n{self.verdict}", fontsize="medium", wrap=True)
