@@ -10,7 +10,9 @@ import torch
 
 from benchmarks.workloads import IMAGE_SIZE, IMAGE_TOKENS, TOWER, Sample, Workload
 from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
+from vlm.checkpoint.blueprint import Blueprint
 from vlm.config.recipe import RANDOM_TOKENS, Recipe
+from vlm.parallel.parameters import pieces
 from vlm.parallel.world import World
 from vlm.train.job import prepare
 from vlm.train.reporter import Moment
@@ -67,9 +69,18 @@ def _random_pixels(seed: ImageSource) -> torch.Tensor:
     return torch.from_numpy(random.integers(256, size=(1, 3, IMAGE_SIZE, IMAGE_SIZE), dtype=np.uint8))
 
 
+class DrawnOnDevice(Blueprint):
+    """The usual initial distributions, without the wait for a CPU to draw billions of numbers."""
+
+    def fill(self, model: torch.nn.Module) -> None:
+        generator = torch.Generator(next(model.parameters()).device)
+        for piece in pieces(model).values():
+            piece.tensor.copy_(piece.spec.init(torch.empty(piece.shape, device=generator.device), generator))
+
+
 def build(workload: Workload, recipe: Recipe, world: World) -> Trainer:
     job = prepare(recipe)
-    blueprint = replace(job.blueprint, processor=SimpleNamespace(pixels=_random_pixels))
+    blueprint = DrawnOnDevice(**vars(job.blueprint) | {"processor": SimpleNamespace(pixels=_random_pixels)})
     dataset = RandomSamples(workload, blueprint.config.language.vocabulary)
     return Trainer(replace(job, blueprint=blueprint, dataset=dataset), world)
 

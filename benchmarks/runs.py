@@ -20,13 +20,13 @@ from PIL import Image
 from benchmarks.product import SETTINGS, recipe_for
 from benchmarks.workloads import WORKLOADS
 from vlm.config.recipe import Recipe
-from vlm.train.metrics import read_rows
+from vlm.train.metrics import Row, read_rows
 
 JPEG_STEPS, JPEG_WARM_UP_STEPS = 10, 3
 TEMPLATE_TOKENS = 6  # about what the byte tokenizer's chat template adds to a row
+QUALITY_STEPS = 300
 QUALITY_DECODER = {"width": 1024, "layers": 10, "heads": 16, "kv_heads": 4, "mlp_width": 2816}
 QUALITY_SETTINGS = {"fp32 state": {}, "bf16 state": SETTINGS["bf16"], "float8": {"precision": "fp8"}}
-QUALITY_SETTINGS["float8, bf16 state"] = SETTINGS["fp8"]
 
 
 def start_training(recipe: Recipe, folder: Path) -> subprocess.Popen[bytes]:
@@ -45,7 +45,7 @@ def write_photo(path: Path, seed: int) -> None:
 def jpeg_recipe(folder: Path) -> Recipe:
     """Writes one epoch of vlm-1b's samples, each with a photo of its own."""
     workload, random = WORKLOADS["vlm-1b"], np.random.default_rng(0)
-    lengths = np.tile(workload.lengths(), JPEG_STEPS + 4)  # more, so that decoding goes on until the end
+    lengths = np.tile(workload.lengths(), JPEG_STEPS + 3)  # more, so that decoding goes on until the end
     rows = []
     for index, length in enumerate(lengths):
         sizes = max(1, length // 2 - TEMPLATE_TOKENS), length // 2
@@ -60,33 +60,37 @@ def jpeg_recipe(folder: Path) -> Recipe:
     return recipe.replace(data=data, train=recipe.train.replace(steps=None))
 
 
+def follow(process: subprocess.Popen[bytes], folder: Path, steps: int) -> list[Row]:
+    """The first rows of a run's metrics, each with the time at which it was seen. Stops the run before it saves."""
+    rows: list[Row] = []
+    while len(rows) < steps:
+        if process.poll():
+            raise SystemExit("The run failed.")
+        rows += [row | {"seen": time.perf_counter()} for row in read_rows(folder / "run/metrics.jsonl")[len(rows) :]]
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    return rows[:steps]
+
+
 def jpeg(folder: Path) -> None:
     """Times by the wall clock, so that all the waiting between steps counts."""
-    process, reached = start_training(jpeg_recipe(folder), folder), {}
-    while process.poll() is None and len(steps := read_rows(folder / "run" / "metrics.jsonl")) < JPEG_STEPS:
-        reached.setdefault(len(steps), time.perf_counter())
-        time.sleep(0.005)
-    seconds = time.perf_counter() - reached[JPEG_WARM_UP_STEPS]
-    process.kill()  # spares the checkpoint
-    if process.wait() > 0:
-        raise SystemExit("The run failed.")
-    tokens = sum(step["tokens"] for step in steps[JPEG_WARM_UP_STEPS:])
-    print(f"vlm-1b from JPEG files: {tokens / seconds:,.0f} tokens/s, {tokens:,} tokens in {seconds:.2f} s")
+    start, *timed = follow(start_training(jpeg_recipe(folder), folder), folder, JPEG_STEPS)[JPEG_WARM_UP_STEPS - 1 :]
+    tokens, seconds = sum(row["tokens"] for row in timed), timed[-1]["seen"] - start["seen"]
+    print(f"vlm-1b from JPEG files: {tokens / seconds:,.0f} tokens/s; by step", [row["seconds"] for row in timed])
 
 
 def quality(folder: Path, text: Path) -> None:
-    data = {"train": str(text.resolve()), "max_length": 512, "valid_fraction": 0.05}
-    train = {"steps": 300, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30, "valid_every": 300}
-    recipes = {
-        name: Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | settings)
-        for name, settings in QUALITY_SETTINGS.items()
+    """The runs differ in precision alone: they start from the same weights and see the same samples."""
+    data = {"train": str(text.resolve()), "max_length": 512}
+    train = {"steps": QUALITY_STEPS, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30}
+    runs = {
+        name: start_training(Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys), folder / name)
+        for name, keys in QUALITY_SETTINGS.items()
     }
-    for process in [start_training(recipe, folder / name) for name, recipe in recipes.items()]:
-        process.wait()
-    for name in recipes:
-        steps = read_rows(folder / name / "run" / "metrics.jsonl")
-        final = mean(step["loss"] for step in steps[-20:])
-        print(f"{name:20} last 20 steps {final:.4f}, validation {steps[-1]['valid_loss']:.4f}")
+    for name, process in runs.items():
+        losses = [row["loss"] for row in follow(process, folder / name, QUALITY_STEPS)]
+        print(f"{name}: first loss {losses[0]:.4f}, last {losses[-1]:.4f}, last 20 steps {mean(losses[-20:]):.4f}")
 
 
 if __name__ == "__main__":

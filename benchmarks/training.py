@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 def run_ours(case: Case, wait_for_turn: Callable[[], None]) -> Result:
     workload = WORKLOADS[case.workload]
-    few = replace(workload, samples=workload.samples // 16)
+    few = replace(workload, samples=workload.samples // 16, samples_per_image=1 if workload.images else None)
     with joined(ParallelSection()) as world:
         small = product.recipe_for(few, case.setting, small=True)
         (compile_seconds,) = product.time_steps(product.build(few, small, world), steps=1)
@@ -71,6 +71,7 @@ def work(case: Case, parent: Connection) -> None:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+        print(time.strftime("%X"), *case, "is ready", flush=True)
         parent.send("ready")
         parent.recv()
 

@@ -1,8 +1,10 @@
 """Prepares this rank's micro-batches in the background, a few steps ahead.
 
-Threads are enough: tokenizing, decoding and resizing all run outside Python's lock.
+On a CPU, threads are enough. A GPU is fed by thousands of short calls that each need Python's lock, and threads that
+took it in between cost a third of the speed, so there the steps are prepared in a process of their own.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,6 +12,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from vlm.batch import IGNORE_INDEX, Batch, Dataset, Example, ImageSource
+from vlm.data.forked import Forked
 from vlm.data.packing import group_examples, pack, spread
 from vlm.errors import InputError, RowError
 
@@ -27,7 +30,7 @@ class Packing:
     fewest_batches: int = 1
     multiple: int = 1  # of tokens and of supervised rows
     pad_to_budget: bool = False
-    pinned: bool = False  # only a copy from pinned memory lets the host run ahead of a GPU
+    for_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Loader:
         self._planner = ThreadPoolExecutor(1, "planner")
         self._decoders = ThreadPoolExecutor(max(workers, 1), "decoder")
         self._pending: dict[int, Future[Step]] = {}
+        # The fork comes before the pools' first task, so the copy starts threads of its own.
+        self._forked = Forked(self._prepare) if packing.for_gpu and workers and sys.platform == "linux" else None
 
     def step(self, number: int) -> Step:
         """Raises InputError, naming the row, if one of this rank's images cannot be read."""
@@ -58,7 +63,7 @@ class Loader:
     def prefetch(self, number: int) -> Future[Step]:
         for ahead in range(number, max(number, min(number + self._steps_ahead, self._last_step)) + 1):
             if ahead not in self._pending:
-                self._pending[ahead] = self._planner.submit(lambda n: self.pack(self._dataset.step(n)), ahead)
+                self._pending[ahead] = self._planner.submit(self._fetch, ahead, self.packing)
         return self._pending[number]
 
     def change_budget(self, token_budget: int) -> None:
@@ -76,8 +81,28 @@ class Loader:
             yield self.pack([samples[index * len(samples) // count] for index in chosen])
 
     def pack(self, examples: Sequence[Example]) -> Step:
+        return self._pinned(self._pack(examples, self.packing))
+
+    def close(self) -> None:
+        self._planner.shutdown(cancel_futures=True)
+        self._decoders.shutdown(cancel_futures=True)
+        if self._forked is not None:
+            self._forked.close()
+
+    def _fetch(self, number: int, packing: Packing) -> Step:
+        return self._pinned((self._forked or self._prepare)(number, packing))
+
+    def _prepare(self, number: int, packing: Packing) -> Step:
+        return self._pack(self._dataset.step(number), packing)
+
+    def _pinned(self, step: Step) -> Step:
+        """Only a copy from pinned memory lets the host run ahead of a GPU."""
+        if not self.packing.for_gpu:
+            return step
+        return replace(step, batches=[batch.map(Tensor.pin_memory) for batch in step.batches])
+
+    def _pack(self, examples: Sequence[Example], packing: Packing) -> Step:
         """Every rank plans the whole step alike, and decodes only its own images."""
-        packing = self.packing
         groups = group_examples(examples, packing.share_prefix)
         own = spread(groups, packing.token_budget, packing.ranks, packing.fewest_batches)[packing.rank]
         decoded: dict[str, Future[Tensor]] = {}
@@ -86,16 +111,11 @@ class Loader:
                 if slot.source.key not in decoded:
                     decoded[slot.source.key] = self._decoders.submit(self._decode, slot.source, example.origin)
         length = packing.token_budget if packing.pad_to_budget else 1
-        batches = (pack(batch, lambda image: decoded[image.key].result(), packing.multiple, length) for batch in own)
         return Step(
-            batches=[batch.map(Tensor.pin_memory) if packing.pinned else batch for batch in batches],
+            batches=[pack(batch, lambda image: decoded[image.key].result(), packing.multiple, length) for batch in own],
             tokens=sum(len(example) for example in examples),
             targets=sum(int((example.targets != IGNORE_INDEX).sum()) for example in examples),
         )
-
-    def close(self) -> None:
-        self._planner.shutdown(cancel_futures=True)
-        self._decoders.shutdown(cancel_futures=True)
 
     def _decode(self, source: ImageSource, origin: str) -> Tensor:
         try:

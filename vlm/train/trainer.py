@@ -39,12 +39,13 @@ class Trainer:
         avoid_fragmentation(world.device)
         self.plan = plan or plan_memory(job, self.model, world)
         self._choose_fast_paths()
+        # It may fork, which is cheapest before there are weights.
+        self.loader = Loader(job.dataset, job.blueprint.processor.pixels, self._packing(), self._workers(), job.steps)
 
         self.projector_start: dict[str, Tensor] = {}
         if job.blueprint.config.vision and job.blueprint.is_new("projector") and not resuming:
             self.projector_start = world.on_leader(lambda: calibrated_projector(job, world.device))
         self.engine = start_engine(self.model, partial(fill, job, self.projector_start), recipe, world)
-        self.loader = Loader(job.dataset, job.blueprint.processor.pixels, self._packing(), self._workers(), job.steps)
 
     def train(self, number: int, step: Step) -> Tensor:
         """One optimizer step. Returns (loss, gradient norm) on the device."""
@@ -107,7 +108,7 @@ class Trainer:
         multiple = math.lcm(GPU_TOKEN_MULTIPLE if on_gpu else 1, world.tp.size if world.tp.sequence else 1)
         stages = recipe.parallel.pp
         budget, padded = self.plan.token_budget, stages > 1
-        return Packing(budget, share_prefix, world.dp, world.dp_rank, stages, multiple, padded, pinned=on_gpu)
+        return Packing(budget, share_prefix, world.dp, world.dp_rank, stages, multiple, padded, for_gpu=on_gpu)
 
     def _workers(self) -> int:
         if self.job.recipe.data.workers is not None:

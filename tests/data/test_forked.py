@@ -1,0 +1,58 @@
+"""Steps that are prepared in a forked process, as they are for a GPU."""
+
+import os
+import signal
+from contextlib import closing
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from tests.support.recipes import tiny_recipe
+from vlm.data.forked import Forked
+from vlm.data.loader import Loader, Packing
+from vlm.errors import InputError, RunError
+from vlm.train.job import prepare
+
+
+def tensors_of(step):
+    return [[batch.ids, batch.rows, batch.targets, *batch.boundaries] for batch in step.batches]
+
+
+def test_a_forked_loader_gives_the_same_steps_and_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    job = prepare(tiny_recipe(tmp_path))
+    here, forked = (
+        Loader(job.dataset, job.blueprint.processor.pixels, Packing(300, True, for_gpu=for_gpu), 2, last_step=1)
+        for for_gpu in (False, True)
+    )
+    with closing(here), closing(forked):
+        for budget in (300, 120):
+            here.change_budget(budget), forked.change_budget(budget)
+            actual, expected = forked.step(1), here.step(1)
+            torch.testing.assert_close(tensors_of(actual), tensors_of(expected))
+            for one, other in zip(actual.batches, expected.batches, strict=True):
+                assert repr(one.images and asdict(one.images)) == repr(other.images and asdict(other.images))
+        for image in tmp_path.glob("*.png"):
+            image.write_bytes(image.read_bytes()[:100])
+        with pytest.raises(InputError, match=r"train\.json, row \d+"):
+            forked.step(2)
+
+
+def test_the_copy_outlives_stop_signals_and_its_death_is_an_error():
+    with closing(Forked(lambda size: (os.getpid(), torch.arange(size)))) as forked:
+        process, large = forked(10**6)
+        assert process != os.getpid()
+        assert torch.equal(large, torch.arange(10**6))
+        os.kill(process, signal.SIGTERM)
+        assert forked(1)[0] == process
+        os.kill(process, signal.SIGKILL)
+        with pytest.raises(RunError, match="has died"):
+            forked(1)
+
+
+def test_the_copy_ends_when_its_parent_is_gone():
+    forked = Forked(os.getpid)
+    process = forked()
+    del forked  # closes the socket, as the parent's death would
+    assert os.waitpid(process, 0) == (process, 0)
