@@ -26,6 +26,7 @@ class DeepSpeedEngine:
         self._engine = initialize(self._objective, start, recipe, world)
         self._trained = {name: each for name, each in declared(model).items() if each.tensor.requires_grad}
         self._buffers = {name: each for name, each in declared(model).items() if each.is_buffer}
+        self._create_moments()
         for name, each in self._trained.items() if recipe.train.precision != "fp32" else ():
             self._set_weight(each.tensor, start(name))  # DeepSpeed made its fp32 copy from the rounded one
 
@@ -63,7 +64,8 @@ class DeepSpeedEngine:
             return whole
 
         load({name: each.piece() for name, each in self._buffers.items()})
-        self._create_moments(step)
+        for state in self._engine.basic_optimizer.state.values():
+            state["step"].fill_(step)
         for name, each in self._trained.items():
             self._set_weight(each.tensor, read(name, each))
             for moment in MOMENTS:
@@ -91,13 +93,13 @@ class DeepSpeedEngine:
         share = self._share(each, whole)
         return Piece(share.tensor.to("cpu", copy=True), share.region, share.spec)
 
-    def _create_moments(self, step: int) -> None:
-        """AdamW would only make them in its first update."""
+    def _create_moments(self) -> None:
+        """AdamW would make them in its first update, and DeepSpeed then only finds those of the first group."""
         zero, adamw = self._engine.optimizer, self._engine.basic_optimizer
         buffers = [buffer for group in adamw.param_groups for buffer in group["params"]]
         for buffer in zero.fp32_partitioned_groups_flat if self._is_zero3 else buffers:
             adamw.state[buffer] = {moment: torch.zeros_like(buffer) for moment in MOMENTS}
-            adamw.state[buffer]["step"] = torch.tensor(float(step), device=buffer.device)
+            adamw.state[buffer]["step"] = torch.zeros((), device=buffer.device)
         if not self._is_zero3:
             zero._lazy_init_hp_params_optimizer_state()
 

@@ -76,9 +76,16 @@ def initialize(objective: Objective, start: Callable[[str], Tensor], recipe: Rec
         # Weights are gathered when their module is called. Blocks and the loss also use them without a call.
         deepspeed.utils.set_z3_leaf_modules(managed, list({type(block) for block in blocks}))
         deepspeed.zero.register_external_parameter(managed, model.language.output.weight)
+        for block in blocks:
+            block.register_forward_pre_hook(_ask_for_gradient)
     return deepspeed.initialize(
         model=managed, optimizer=_adamw(model, recipe.train), config=settings, mpu=mpu, dist_init_required=False
     )[0]
+
+
+def _ask_for_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """DeepSpeed takes a block for finished when its input has a gradient. After frozen layers, that is at once."""
+    inputs[0].requires_grad_()
 
 
 def _adamw(model: Model, train: TrainSection) -> torch.optim.AdamW:
