@@ -81,15 +81,11 @@ def compare() -> None:
             print(f"{model}  {layout:28} {type(backend).__name__:7} {there:.3f} + {back:.3f} = {there + back:.3f} ms")
 
 
-def candidates(model: str, kernel: str) -> list[Tile]:
-    """A program owns 64 rows or keys for each four warps, and visits the other kind."""
-    registers = {(64, 4): (None, 168), (128, 8): (None, 128)} if model == "1b" else {(64, 4): (None,)}
-    registers = {(128, 8): (None,)} | registers | ({} if kernel == "key_gradient" else {(128, 4): (None,)})
+def candidates(kernel: str) -> list[Tile]:
+    """A program owns a tile of rows or of keys, and visits tiles of the other kind."""
     return [
-        Tile(*((visited, owned) if kernel == "key_gradient" else (owned, visited)), warps, stages, limit)
-        for (owned, warps), visited, stages in product(registers, (32, 64, 128), (2, 3, 4))
-        for limit in registers[owned, warps]
-        if not (limit == 128 and visited == 128)
+        Tile(*((visited, owned) if kernel == "key_gradient" else (owned, visited)), warps, stages)
+        for (owned, warps), visited, stages in product([(64, 4), (128, 4), (128, 8)], (32, 64, 128), (2, 3, 4))
     ]
 
 
@@ -103,7 +99,7 @@ def warm_up(job: tuple[str, str, Tile]) -> bool:
 
 
 def tune() -> None:
-    jobs = [(*case, tile) for case in product(HEADS, Tiling._fields) for tile in candidates(*case)]
+    jobs = [(model, kernel, tile) for model, kernel in product(HEADS, Tiling._fields) for tile in candidates(kernel)]
     with ProcessPoolExecutor(12, get_context("spawn")) as pool:
         jobs = [job for job, fits in zip(jobs, pool.map(warm_up, jobs), strict=True) if fits]
     for model, kernel in product(HEADS, Tiling._fields):

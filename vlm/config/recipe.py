@@ -129,7 +129,7 @@ class DataSection(Section):
     seed: NonNegativeInt | None = None
     """Of the samples' order. Default: `train.seed`."""
     workers: NonNegativeInt | None = None
-    """Background threads on each rank that tokenize and decode. Default: from the cores at hand."""
+    """Threads on each rank that decode images, on a GPU in a process of their own. Default: from the cores at hand."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

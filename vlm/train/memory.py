@@ -91,7 +91,8 @@ def capacity(world: World) -> float:
 def _state_bytes(job: Job, model: Model, world: World) -> float:
     train, layout = job.recipe.train, job.recipe.parallel
     working, state = compute_dtype(job.recipe).itemsize, 4 if train.optimizer_state == "fp32" else 2
-    shards = [world.dp if layout.zero >= stage else 1 for stage in (1, 2, 3)]
+    zero = min(layout.zero, 1) if layout.pp > 1 else layout.zero  # a pipeline keeps weights and gradients whole
+    shards = [world.dp if zero >= stage else 1 for stage in (1, 2, 3)]
     on_device = not (layout.offload and world.device.type == "cuda")
     has_copy = working != state or world.dp > 1
     trained = on_device * 3 * state / shards[0] + state / shards[1] + has_copy * working / shards[2]

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """AdamW on bf16 state with stochastic rounding, in one pass over memory."""
 
 import triton

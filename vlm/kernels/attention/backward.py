@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Flash attention's backward pass over a packed stream, in Triton.
 
 One kernel owns tiles of queries and one tiles of keys. Both recompute the weights, but neither needs atomic

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Flash attention's forward pass over a packed stream, in Triton."""
 
 import torch

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What the Triton attention kernels have in common: tile sizes, addressing, and the keys that a tile must visit.
 
 The queries of one key head form a list of T * GROUP rows, token after token, with a token's GROUP heads side by
@@ -29,7 +30,6 @@ class Tile(NamedTuple):
     KEYS: int
     num_warps: int
     num_stages: int
-    maxnreg: int | None = None  # fewer registers let more tiles share a multiprocessor
 
 
 class Tiling(NamedTuple):

@@ -54,7 +54,8 @@ def _quantize(x: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, 
     # Row by row first, which the compiler fuses into whatever produces x.
     largest = x.abs().amax(1).float().amax().clamp(min=1e-20)
     scale = (largest / torch.finfo(dtype).max).log2().ceil().exp2()  # a power of two adds no rounding of its own
-    return *torch.ops.vlm.float8_cast(x.contiguous(), scale, dtype, transposed), scale
+    x8, x8_t = torch.ops.vlm.float8_cast(x.contiguous(), scale, dtype, transposed)
+    return x8, x8_t, scale
 
 
 # A block casts eighteen times, and `custom_op`'s checks would leave the GPU waiting for the host.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The cast to float8 in both layouts, from one read."""
 
 import triton

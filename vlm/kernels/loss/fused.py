@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The loss's passes in Triton: one read of the logits for the statistics, one read and write for the gradient."""
 
 import torch
