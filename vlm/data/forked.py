@@ -8,7 +8,8 @@ import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, Generic, NoReturn, ParamSpec, TypeVar
+from io import BufferedIOBase
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -64,16 +65,17 @@ def _serve(function: Callable[..., Any], connection: socket.socket) -> NoReturn:
         while True:
             args, kwargs = pickle.load(stream)
             try:
-                outcome = function(*args, **kwargs), None
+                result = function(*args, **kwargs)
             except Exception as error:
                 error.add_note(traceback.format_exc())
-                outcome = None, error
-            _send(outcome, stream)
+                _send((None, error), stream)
+            else:
+                _send((result, None), stream)
     finally:
         os._exit(0)
 
 
-def _send(message: object, stream: IO[bytes]) -> None:
+def _send(message: object, stream: BufferedIOBase) -> None:
     _Pickler(stream, protocol=5).dump(message)
     stream.flush()
 
