@@ -1,5 +1,6 @@
 """The five training workloads: real shapes, with random weights, tokens and pixels."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class Workload:
 
     @property
     def images(self) -> int:
-        return self.samples // self.samples_per_image if self.samples_per_image else 0
+        return math.ceil(self.samples / self.samples_per_image) if self.samples_per_image else 0
 
     def lengths(self) -> np.ndarray:
         """Of the texts. Every step has the same ones, so that the peer meets no new shape while it is timed."""
