@@ -18,6 +18,7 @@ from vlm.model import Model
 from vlm.vision.feature_cache import FeatureCache
 
 VOCABULARY, SLOTS, IMAGE_ID = 11, 4, 10
+SYSTEM = "34" * 8
 CONFIG = ModelConfig(
     language={"width": 16, "layers": 2, "heads": 4, "kv_heads": 2, "mlp_width": 24, "vocab_size": VOCABULARY},
     vision={"image_size": 8, "patch_size": 2, "width": 8, "layers": 1, "heads": 2, "mlp_width": 8},
@@ -44,7 +45,11 @@ def example(prompt, answer=(1, 2)):
 examples = st.lists(
     st.builds(
         example,
-        st.builds(str.__add__, st.sampled_from(["a", "1a", "1b", "1"]), st.text("12ab", max_size=3)),
+        st.builds(
+            str.__add__,
+            st.sampled_from(["a", "1a", "1b", "1", *(SYSTEM + each for each in "abc")]),
+            st.text("12ab", max_size=3),
+        ),
         st.lists(st.integers(0, 9), min_size=1, max_size=3),
     ),
     min_size=1,
@@ -64,7 +69,7 @@ def gradients(model, batches):
     return {"loss": loss.detach()} | {name: each.grad.clone() for name, each in model.named_parameters()}
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(examples, st.booleans(), st.integers(1, 60), st.integers(1, 3), st.sampled_from([1, 8]))
 def test_any_packing_gives_the_gradients_of_separate_samples(model, samples, share, budget, ranks, multiple):
     separate = gradients(model, [pack([Group((each,))], pixels) for each in samples])
@@ -90,6 +95,12 @@ def test_questions_on_one_image_compute_it_and_their_common_words_once():
     batch = pack(group_examples(samples, share_prefix=True), pixels)
     assert len(batch.ids) == sum(map(len, samples)) - 2 * (1 + SLOTS + 1)
     assert batch.images.keys == ("a", "b")
+
+
+def test_samples_with_images_of_their_own_share_the_system_prompt():
+    samples = [example(SYSTEM + rest) for rest in ("a1", "b1", "c2")]
+    batch = pack(group_examples(samples, share_prefix=True), pixels)
+    assert len(batch.ids) == sum(map(len, samples)) - 2 * len(SYSTEM)
 
 
 def test_changing_one_packed_sample_leaves_the_next_one_alone(model):

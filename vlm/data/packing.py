@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from vlm.batch import IGNORE_INDEX, Batch, Boundaries, Example, Images, ImageSource
+
+SHORTEST_LEAD = 16  # tokens; sharing fewer is not worth giving up the plain attention kernels
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,18 @@ class Group:
 
 
 def group_examples(examples: Sequence[Example], share_prefix: bool) -> list[Group]:
-    """Joins the examples that are alike up to the end of their first image, if `share_prefix`."""
+    """If `share_prefix`, joins the examples that are alike up to the end of their first image.
+
+    Those that are alone with their image may still share what comes before it, such as a system prompt.
+    """
+    if not share_prefix:
+        return [Group((example,)) for example in examples]
+    company = Counter(map(_through_first_image, examples))
     alike: dict[object, list[Example]] = {}
-    for index, example in enumerate(examples):
-        key: object = index
-        if share_prefix and example.images:
-            first = example.images[0]
-            key = (first.source.key, example.ids[: first.positions[-1] + 1].tobytes())
+    for example in examples:
+        key = _through_first_image(example)
+        if company[key] == 1 and example.images and (lead := example.images[0].positions[0]) >= SHORTEST_LEAD:
+            key = example.ids[:lead].tobytes()
         alike.setdefault(key, []).append(example)
     return [_group(members, _common_prefix(members)) for members in alike.values()]
 
@@ -111,6 +119,13 @@ def pack(
         targets=torch.from_numpy(np.pad(targets[supervised], padding, constant_values=IGNORE_INDEX)),
         images=pixels and _gather_images(placed, length, pixels),
     )
+
+
+def _through_first_image(example: Example) -> object:
+    if not example.images:
+        return object()  # like no other
+    first = example.images[0]
+    return first.source.key, example.ids[: first.positions[-1] + 1].tobytes()
 
 
 def _group(members: list[Example], prefix: int) -> Group:

@@ -63,4 +63,4 @@ class Decoder(nn.Module):
         if not self.stage.last:
             return x
         x = self.tp.enter(self.norm(x))
-        return x if drops_rows in self.blocks else x.index_select(0, rows)
+        return x if drops_rows and self.blocks else x.index_select(0, rows)

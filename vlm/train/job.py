@@ -1,6 +1,5 @@
 """From a recipe to a job that is known to be sound. No weights load here."""
 
-import math
 import re
 from dataclasses import dataclass, replace
 
@@ -30,8 +29,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        train = self.recipe.train
-        return train.steps or math.ceil(round(train.epochs * self.dataset.steps_per_epoch, 6))
+        return self.recipe.train.total_steps(self.dataset.steps_per_epoch)
 
 
 def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
