@@ -11,7 +11,6 @@ from vlm.config.section import Section
 
 PAGE = Path(__file__).with_name("recipe.md")
 SECTIONS: dict[str, type[Section]] = {
-    "The top level": recipe.Recipe,
     "`model`": recipe.ModelSection,
     "`data`": recipe.DataSection,
     "A source in `data.train` or `data.valid`": recipe.Source,
@@ -36,6 +35,8 @@ A recipe is a YAML file, or the name of one in `launch/`. Only the model and `da
 key is an error. Any key can be overridden on the command line: `train.lr=5e-5`, `train.freeze=[]`,
 `model.language.layers=2`. Paths in a file start from that file; paths in overrides and in shipped recipes start from
 the working folder.
+
+`output` names the run's folder. By default that is `runs/` and the recipe file's name. All other keys are in sections.
 """
 
 
