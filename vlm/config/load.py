@@ -87,7 +87,7 @@ def _decode(content: bytes) -> str:
         return content.decode("cp1252")
 
 
-def _refuse_repeated_keys(node: yaml.Node, path: Path, depth: int = 3) -> None:
+def _refuse_repeated_keys(node: yaml.Node | None, path: Path, depth: int = 3) -> None:
     """YAML readers keep the last of two, and the first would be lost without a word."""
     seen = set()
     for key, value in node.value if isinstance(node, yaml.MappingNode) and depth else ():

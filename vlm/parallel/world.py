@@ -102,7 +102,9 @@ class World:
 
 
 def host_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=HOST_PATIENCE)
+    group = dist.new_group(backend="gloo", timeout=HOST_PATIENCE)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def own_device() -> torch.device:

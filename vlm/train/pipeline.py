@@ -1,6 +1,7 @@
 """Runs a step's micro-batches through the stages, on PyTorch's schedules."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ class Pipeline:
         self._dtype = torch.float32 if config.residual_in_fp32 else compute_dtype(recipe)
         # A schedule is built for one number and length of micro-batches, and owns buffers for them all.
         self._schedule = lru_cache(maxsize=3)(self._build_schedule)
-        self._ends: dist.ProcessGroup | None = None
+        self._ends: Any = None  # the group of the first and the last stage
         if config.tied:
             pairs = world.mesh.mesh[[0, -1]].flatten(1).T.tolist()
             self._ends, _ = dist.new_subgroups_by_enumeration(pairs)

@@ -55,7 +55,7 @@ def _distributed(storage: Tensor, each: Declared, world: World) -> Tensor:
 def _fully_shard(objective: Objective, outside: set[Tensor], recipe: Recipe, world: World, mixed: bool) -> None:
     layout = recipe.parallel
     is_replicated = world.ranks_along("replicate") > 1
-    dtypes = (torch.bfloat16, torch.float32) if mixed else (None, None)
+    compute, reduce = (torch.bfloat16, torch.float32) if mixed else (None, None)
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if layout.offload else OffloadPolicy()
     blocks = [block for block in objective.model.blocks() if not outside.issuperset(block.parameters())]
     for module in [*blocks, objective]:
@@ -64,7 +64,7 @@ def _fully_shard(objective: Objective, outside: set[Tensor], recipe: Recipe, wor
             mesh=world.mesh["replicate", FSDP_DIMENSION] if is_replicated else world.mesh[FSDP_DIMENSION],
             # The embedding and the head are needed again the moment the forward pass ends.
             reshard_after_forward=layout.zero == 3 and module is not objective,
-            mp_policy=MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params={tensor for tensor in outside if isinstance(tensor, nn.Parameter)},
         )

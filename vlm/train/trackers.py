@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases, through accelerate's trackers. Both write into the run's folder."""
 
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from vlm.config.recipe import Recipe
 from vlm.errors import InputError
 
 
-def check_trackers(names: list[str]) -> None:
+def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         spec = find_spec(name)
         if spec is None or spec.origin is None:  # a folder of logs with that name is no package
