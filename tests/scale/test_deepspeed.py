@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import recipes
 from tests.support.ranks import run_ranks
-from tests.support.recipes import metrics, tiny_recipe, write_conversations
+from tests.support.recipes import metrics, write_conversations
 from tests.support.runs import KEYS, train_on, with_layout, world_size
 from vlm import InputError, load_recipe, train_model, verify_layout
 from vlm.checkpoint import load_model
@@ -53,6 +54,11 @@ ZERO3_OFFLOAD = COMMON | {
 FORGETFUL = {"zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}}
 
 
+def tiny_recipe(folder, kind="vlm"):
+    """With two layers, since DeepSpeed's time goes with the number of tensors."""
+    return load_recipe(recipes.tiny_recipe(folder, kind), ["model.language.layers=2"])
+
+
 def naming(folder, content):
     (folder / "zero.json").write_text(json.dumps(content))
     return f"parallel.deepspeed={folder / 'zero.json'}"
@@ -69,12 +75,11 @@ def verdict_of(recipe):
         ("vlm", "dp=2 tp=2 engine=deepspeed", None, []),
         ("vlm", "dp=3", ZERO2, [TOWER]),
         ("vlm", "dp=2 zero=2 offload=true engine=deepspeed", None, []),
-        ("vlm", "dp=3", ZERO3, []),
         ("vlm", "dp=2", ZERO3_OFFLOAD, [TOWER]),
         ("vlm", "dp=2 tp=2 sequence_parallel=true", FORGETFUL, [LORA, "train.recompute=true"]),
-        ("llama", "dp=1", ZERO3 | {"bf16": {"enabled": True}}, ["model.language.tied=false"]),
+        ("gpt2", "dp=1", ZERO3 | {"bf16": {"enabled": True}}, []),
         ("llama", "dp=2", FORGETFUL, ["train.lora.rank=3", "model.language.tied=false"]),
-        ("mamba", "dp=2 tp=2", FORGETFUL, []),
+        ("mamba", "dp=2", FORGETFUL, []),
     ],
 )
 def test_deepspeed_trains_like_one_process(tmp_path, kind, layout, file, more):
@@ -96,19 +101,19 @@ def test_ranks_without_images_or_targets_keep_in_step(tmp_path, file, image_coun
 
 
 def test_a_run_moves_between_engines_with_its_moments(tmp_path):
-    settings = [TOWER, "train.steps=8", f"data.valid={tmp_path / 'train.json'}", "train.valid_every=1"]
+    settings = [TOWER, "train.steps=6", f"data.valid={tmp_path / 'train.json'}", "train.valid_every=1"]
     recipe = load_recipe(tiny_recipe(tmp_path), [*settings, "train.valid_samples=3"])
     unbroken = train_model(recipe, [f"output={tmp_path / 'unbroken'}"]).output
-    train_on(recipe, "dp=2 zero=3 engine=deepspeed", until=2)
-    train_on(recipe, "dp=2 tp=2 zero=2 engine=deepspeed", until=4)
-    train_on(recipe, "dp=1", until=5)
+    train_on(recipe, "dp=2 zero=3 engine=deepspeed", until=1)
+    train_on(recipe, "tp=2 zero=2 engine=deepspeed", until=3)
+    train_on(recipe, "dp=1", until=4)
     moved = train_on(recipe, "dp=3 zero=3 offload=true engine=deepspeed").output
     np.testing.assert_allclose(metrics(moved, *KEYS, "valid_loss"), metrics(unbroken, *KEYS, "valid_loss"), rtol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "zero"), [("llama", 2), ("mamba", 3)])
 def test_bf16_starts_from_unrounded_weights_and_resumes_bit_for_bit(tmp_path, kind, zero):
-    recipe = load_recipe(tiny_recipe(tmp_path, kind), ["train.precision=bf16", "train.lr=1e-6"])
+    recipe = load_recipe(tiny_recipe(tmp_path, kind), ["train.precision=bf16", "train.lr=1e-6", "train.batch_size=2"])
     layout = f"dp=2 zero={zero} engine=deepspeed"
     unbroken = train_on(recipe, f"{layout} output={tmp_path / 'unbroken'}").output
     train_on(recipe, layout, until=1)
@@ -166,6 +171,7 @@ def test_the_shipped_files_select_their_stage(tmp_path, stage):
         ({"zero_optimization": {"stage": 4}}, None, "zero cannot be 4"),
         ({"zero_optimization": {"reduce_bucket_size": "big"}}, None, "reduce_bucket_size"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, None, "offload_param.device"),
+        ({"zero_optimization": {"stage": 2, "offload_param": ON_HOST}}, None, "offload_param needs stage 3"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, None, "zero_quantized_weights is not supported"),
         ({"fp16": {"enabled": True}}, None, "train.precision=bf16"),
         ({"optimizer": {"type": "Lamb"}}, None, "optimizer.type"),

@@ -45,4 +45,4 @@ class Journal:
             if rows := read_rows(self._folder.metrics):
                 plot_losses(rows, self._folder.path / "loss.png")
         except OSError as error:
-            log.warning(f"The loss plot cannot be written ({error.strerror}).")
+            log.warning(f"The loss plot or a tracker cannot be written ({error.strerror}).")

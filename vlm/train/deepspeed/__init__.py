@@ -6,6 +6,7 @@ from vlm.config.recipe import Recipe
 from vlm.errors import InputError
 from vlm.model import Model
 from vlm.parallel.parameters import declared
+from vlm.train.deepspeed.file import ZERO, DeepSpeedFile
 from vlm.train.deepspeed.settings import engine_settings
 
 OR_TORCH = "or set parallel.engine=torch"
@@ -22,8 +23,11 @@ def check_deepspeed(recipe: Recipe, model: Model) -> None:
         raise InputError(f"The deepspeed engine keeps fp32 moments. Remove train.optimizer_state=bf16, {OR_TORCH}.")
     if train.compile and layout.zero == 3:
         raise InputError(f"DeepSpeed's ZeRO 3 cannot free a compiled block's weights. Unset train.compile, {OR_TORCH}.")
+    offloads_weights = DeepSpeedFile.read(layout.deepspeed).values.get(f"{ZERO}.offload_param.device") == "cpu"
+    if offloads_weights and layout.zero < 3:
+        raise InputError(f"{layout.deepspeed}: {ZERO}.offload_param needs stage 3, not {layout.zero}. Remove it.")
     fragile = [name for name, each in declared(model).items() if each.spec.full_precision and not each.is_buffer]
-    if fragile and train.precision != "fp32" and (layout.zero < 3 or layout.offload):
+    if fragile and train.precision != "fp32" and (layout.zero < 3 or layout.offload or offloads_weights):
         raise InputError(
             f"{fragile[0]} has to stay in fp32, which DeepSpeed allows beside bf16 only under ZeRO 3 without offload. "
             f"Set parallel.zero=3 or train.precision=fp32, {OR_TORCH}."

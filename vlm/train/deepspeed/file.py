@@ -112,15 +112,15 @@ class DeepSpeedFile:
             own = getattr(section, name)
             settings = {each: getattr(section, each) for each in section.model_fields_set}
             changed = section.parse(settings | {name: value}, f"{self.name} has {said}, but {section_name}")
-            if own != getattr(changed, name) and (own, value) != ("fp8", "bf16"):
+            if (own, value) == ("fp8", "bf16"):  # fp8 is bf16 with float8 products
+                continue
+            if own != getattr(changed, name):
                 if name in settings and own != AUTO:
                     raise InputError(
                         f"{self.name} has {said}, which means {key}={value}, but the recipe has {own}. "
                         "Make them agree, or take one of the two out."
                     )
                 log.info(f"{key}={value}, since {Path(self.name).name} has {said}.")
-            elif own == "fp8":
-                continue
             recipe = recipe.replace(**{section_name: changed})
         return recipe
 
