@@ -243,7 +243,7 @@ def test_a_hub_data_set_keeps_its_images_as_bytes(monkeypatch):
     with pytest.raises(InputError, match="the hub did not give it"):
         open_rows(Source(path="some/other"))
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"vlm\[hub\]"):
+    with pytest.raises(InputError, match="pip install datasets"):
         open_rows(Source(path="some/set"))
 
 

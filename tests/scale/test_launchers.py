@@ -130,6 +130,6 @@ def test_tensorboard_gets_each_step_once(recipe_file, tmp_path):
 
 def test_a_missing_tracker_is_named_before_training(recipe_file, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(InputError, match=r"pip install 'vlm\[wandb\]'"):
+    with pytest.raises(InputError, match="pip install wandb"):
         train_model(recipe_file, ["train.trackers=[wandb]"])
     assert not (tmp_path / "run").exists()

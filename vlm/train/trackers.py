@@ -14,7 +14,7 @@ def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         spec = find_spec(name)
         if spec is None or spec.origin is None:  # a folder of logs with that name is no package
-            raise InputError(f"train.trackers names {name}, which is not installed. Run `pip install 'vlm[{name}]'`.")
+            raise InputError(f"train.trackers names {name}, which is not installed. Run `pip install {name}`.")
 
 
 def start_trackers(recipe: Recipe, done: int) -> list[Any]:
@@ -39,14 +39,14 @@ def _tensorboard(recipe: Recipe, done: int) -> Any:
 
 
 def _wandb(recipe: Recipe, done: int) -> Any:
-    """Offline, so that training needs neither a login nor a network. `wandb sync` uploads the folder."""
+    """Offline unless WANDB_MODE says otherwise, so that training needs no login. `wandb sync` uploads the folder."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     from accelerate.tracking import WandBTracker
 
     name = Path(recipe.output).name
     return WandBTracker(
         os.environ.get("WANDB_PROJECT", "vlm"),
-        mode="offline",
+        mode=os.environ.get("WANDB_MODE", "offline"),
         dir=recipe.output,
         group=name,
         name=f"{name} from step {done + 1}" if done else name,

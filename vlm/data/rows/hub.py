@@ -31,7 +31,7 @@ def open_hub(source: Source) -> RowFile:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"{not_local}. To read it from the hub, run: pip install 'vlm[hub]'") from None
+        raise InputError(f"{not_local}. To read it from the hub, run: pip install datasets") from None
     try:
         dataset = datasets.load_dataset(source.path, source.subset, split=source.split)
     except Exception as error:  # from the network, the hub or the data set's own files

@@ -61,7 +61,7 @@ def _has_fla() -> bool:
     try:
         import_module("fla.ops.gated_delta_rule")
     except ImportError as error:
-        warn_once(f"The delta rule runs in plain PyTorch, which is slower ({error}). Install vlm[fla] for its kernel.")
+        warn_once(f"The delta rule runs in plain PyTorch, which is slower ({error}). Install fla-core for its kernel.")
         return False
     return True
 
