@@ -115,15 +115,21 @@ def test_a_text_model_never_skips_images_quietly(tmp_path):
 
 def test_split_steps_and_fingerprint_do_not_depend_on_the_folder(tmp_path, opened):
     path = pictured(tmp_path / "here")
-    here = opened(path, valid_fraction=0.3)
-    there = opened(shutil.copytree(path.parent, tmp_path / "there") / path.name, valid_fraction=0.3)
+    settings = {"valid_fraction": 0.3, "questions_per_image": 4}
+    here = opened(path, **settings)
+    there = opened(shutil.copytree(path.parent, tmp_path / "there") / path.name, **settings)
     trained = [example for step in range(1, 5) for example in here.step(step)]
     assert numbers(here.validation) == numbers(there.validation) and here.fingerprint == there.fingerprint
     assert numbers(trained) == [number for step in range(1, 5) for number in numbers(there.step(step))]
     assert sorted(numbers([*trained, *here.validation])) == list(range(1, 25))
     assert len({number % 6 for number in numbers(here.validation)} - {number % 6 for number in numbers(trained)}) == 2
     assert all(len({example.images[0].source.key for example in here.step(step)}) == 1 for step in (1, 9))
-    assert opened(pictured(tmp_path / "here", count=25), valid_fraction=0.3).fingerprint != here.fingerprint
+    assert opened(pictured(tmp_path / "here", count=25), **settings).fingerprint != here.fingerprint
+
+
+def test_a_small_batch_has_several_images_by_default(tmp_path, opened):
+    dataset = opened(pictured(tmp_path))
+    assert max(len({example.images[0].source.key for example in dataset.step(step)}) for step in range(1, 7)) > 1
 
 
 def test_sources_have_their_own_weights_and_folders(tmp_path, opened):

@@ -5,6 +5,11 @@ from vlm import export_model, train_model
 from vlm.checkpoint import load_model
 from vlm.checkpoint.blueprint import resolve_model
 from vlm.config.load import load_recipe
+from vlm.parallel.parameters import pieces
+
+
+def weights(result):
+    return {name: piece.tensor for name, piece in pieces(load_model(result.output)[0]).items()}
 
 
 def changed(before, after):
@@ -21,13 +26,13 @@ def test_both_stages_run_on_tiny_presets_and_each_changes_only_its_parts(tmp_pat
     stage1 = load_recipe("llava-stage1", [*small, "model.vision=vit-tiny", "model.language=llama-tiny"])
     start = {name: tensor.read() for name, tensor in resolve_model(stage1.model).weights.items()}
 
-    aligned = load_model(train_model(stage1).output)[0].state_dict()
+    aligned = weights(train_model(stage1))
     assert parts(changed(start, aligned)) == {"projector"}
 
-    tuned = load_model(train_model("llava-stage2", small).output)[0].state_dict()
+    tuned = weights(train_model("llava-stage2", small))
     assert parts(changed(aligned, tuned)) == {"projector", "language"}
 
-    adapted = changed(aligned, load_model(train_model("llava-lora", small).output)[0].state_dict())
+    adapted = changed(aligned, weights(train_model("llava-lora", small)))
     assert parts(adapted) == {"projector", "language"}
     assert "language.embedding.weight" not in adapted
 
