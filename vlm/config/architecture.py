@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from vlm.config.section import Section
 
@@ -34,6 +34,8 @@ class VisionConfig(Section):
     def _check(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads ({self.heads}).")
+        if self.patch_size > self.image_size:
+            raise ValueError(f"patch_size ({self.patch_size}) must not be above image_size ({self.image_size}).")
         return self
 
 
@@ -172,7 +174,7 @@ class DecoderConfig(Section):
     """Default: the length of `pattern`, if that is given."""
     pattern: str = "a"
     """A letter for each block's mixer, repeated to fill `layers`."""
-    vocab_size: int = 0
+    vocab_size: NonNegativeInt = 0
     """0 takes the tokenizer's."""
     vocab_multiple: PositiveInt = 1
     """Rounds the vocabulary up. The added entries are real ones: they train and are exported."""
@@ -183,7 +185,7 @@ class DecoderConfig(Section):
     """Default: `heads`."""
     head_dim: PositiveInt | None = None
     """Default: `width / heads`."""
-    mlp_width: int = 0
+    mlp_width: NonNegativeInt = 0
     """0 leaves the MLP out."""
     activation: Literal["swiglu", "relu2"] | Activation = "swiglu"
     norm: Literal["rms", "layer"] = "rms"

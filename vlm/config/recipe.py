@@ -229,7 +229,7 @@ class TrainSection(Section):
     """Where metrics go besides `metrics.jsonl`."""
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or math.ceil(round(self.epochs * steps_per_epoch, 6))
+        return self.steps or max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
 
 
 class EvalSection(Section):
