@@ -1,6 +1,7 @@
 """The loop on one process: its arithmetic against transformers and torch.optim, and its run folder."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -145,10 +146,47 @@ def test_a_run_is_only_carried_on_by_its_own_recipe_and_data(tmp_path):
     write_conversations(tmp_path, [1] * 9)
     with pytest.raises(InputError, match="content of the data"):
         train_model(recipe)
+    with pytest.raises(InputError, match=r"train\.steps was 3.*content of the data"):
+        train_model(recipe, ["train.steps=5"])
     assert rows.read_text() == written
 
     assert train_model(recipe, ["train.steps=5", "train.allow_changes=true"]).step == 5
     assert rows.read_text().startswith(written)
+
+
+def test_a_pipeline_carries_on_with_data_that_grew_a_longer_row(tmp_path):
+    recipe, data = load_recipe(tiny_recipe(tmp_path), ["parallel.pp=2", "train.steps=1"]), tmp_path / "train.json"
+    prepare(recipe)
+    run_ranks(train_model, 2, recipe)
+    rows = json.loads(data.read_text())[:3]
+    rows[0]["conversations"][1]["value"] = "long " * 60
+    data.write_text(json.dumps(rows))
+    assert run_ranks(train_model, 2, recipe, ["train.steps=2", "train.allow_changes=true"])[0].step == 2
+
+
+def test_an_edit_of_the_runs_own_recipe_is_noticed(tmp_path):
+    resolved = train_model(tiny_recipe(tmp_path, "llama")).output / "recipe.yaml"
+    load_recipe(resolved, ["train.steps=4"]).save(resolved)
+    with pytest.raises(InputError, match=r"train\.steps was 3 and is now 4"):
+        train_model(resolved)
+    assert train_model(resolved, ["train.allow_changes=true"]).step == 4
+    assert load_recipe(resolved.with_name("recipe.1.yaml")).train.steps == 3
+
+
+def test_a_finished_model_outlives_its_checkpoints(tmp_path):
+    recipe = tiny_recipe(tmp_path, "llama")
+    shutil.rmtree(train_model(recipe).output / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint to carry on from"):
+        train_model(recipe, ["train.steps=4", "train.allow_changes=true"])
+    assert train_model(recipe).step == 3
+
+
+def test_data_in_the_output_folder_is_not_taken_for_a_runs_record(tmp_path):
+    data = write_conversations(tmp_path, name="data.json")
+    rows = data.read_text()
+    with pytest.raises(InputError, match=r"has its own data\.json"):
+        train_model(tiny_recipe(tmp_path), [f"data.train={data}", f"output={tmp_path}"])
+    assert data.read_text() == rows
 
 
 def test_a_folder_with_users_own_files_is_not_taken_over(tmp_path):
@@ -206,6 +244,8 @@ def test_the_best_scoring_checkpoint_is_kept(tmp_path, monkeypatch):
         ("train.lora.targets=[q_prj]", "Did you mean q_proj?"),
         ("train.optimizer_state=bf16", "needs train.precision"),
         ("model.language.sliding_window=16", "Set data.max_length=16"),
+        ("model.language.mlp_width=-3", "mlp_width cannot be -3"),
+        ("model.vision.patch_size=512", "must not be above image_size"),
         ("data.train=missing.json", "missing.json"),
         ("eval.questions=missing.json", "missing.json"),
     ],
@@ -215,6 +255,10 @@ def test_an_impossible_job_is_refused_before_it_leaves_a_trace(tmp_path, overrid
         train_model(tiny_recipe(tmp_path), [override])
     assert message in str(refusal.value)
     assert not (tmp_path / "run").exists()
+
+
+def test_any_share_of_an_epoch_is_at_least_one_step():
+    assert TrainSection(epochs=1e-9).total_steps(5) == 1
 
 
 def test_the_default_schedule_warms_up_without_wasting_a_step():

@@ -27,6 +27,7 @@ HARMLESS = (
 )
 # With these changed, the checkpoints would hold the tensors of another model.
 FIXED = ("model", "train.lora", "train.freeze")
+LARGEST_RECORD = 1024  # bytes
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,14 @@ class RunFolder:
     @property
     def scores(self) -> Path:
         return self.path / "scores.jsonl"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def skipped(self) -> Path:
+        return self.path / "skipped.jsonl"
 
     def last_row(self) -> Row:
         return next(reversed(read_rows(self.metrics)), {})
@@ -96,36 +105,58 @@ class RunFolder:
     def _data_record(self) -> Path:
         return self.path / "data.json"
 
+    @property
+    def _recipe_record(self) -> Path:
+        """A second copy, since users edit `recipe.yaml` and run it, and it would then be compared with itself."""
+        return self.path / ".recipe.yaml"
+
+    def _recorded_fingerprint(self) -> str | None:
+        """None unless a run wrote the record, whose name users give their own data too."""
+        try:
+            if self._data_record.stat().st_size > LARGEST_RECORD:
+                return None
+            record = json.loads(self._data_record.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return record["fingerprint"] if isinstance(record, dict) and set(record) == {"fingerprint"} else None
+
     def _check_owner(self, job: Job) -> None:
-        if not self._data_record.exists():
-            if taken := [
-                each.name for each in (self.recipe, self.metrics, self.checkpoints, self.model) if each.exists()
-            ]:
+        if (fingerprint := self._recorded_fingerprint()) is None:
+            written = (self.recipe, self.metrics, self.checkpoints, self.model, self._data_record, self.scores)
+            if taken := [each.name for each in (*written, self.best, self.skipped) if each.exists()]:
                 raise InputError(f"{self.path} is not a run, but has its own {taken[0]}. Set another output.")
             return
         has_trained = self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size > 0)
-        if not has_trained and not any(self.checkpoints.glob("step-*")):
+        has_checkpoint = any(self.checkpoints.glob("step-*"))
+        if not has_trained and not has_checkpoint:
             return
-        changes = _changes(load_recipe(self.recipe), job.recipe)
-        if not changes and json.loads(self._data_record.read_text()) != {"fingerprint": job.dataset.fingerprint}:
-            changes = {"data": "the content of the data files changed"}
+        recorded = self._recipe_record if self._recipe_record.exists() else self.recipe
+        changes = _changes(load_recipe(recorded), job.recipe)
+        choosing_rows = ("model", "data", "train.seed", *(("train",) if job.recipe.data.stages else ()))
+        if fingerprint != job.dataset.fingerprint and not any(_is_under(key, choosing_rows) for key in changes):
+            changes["data"] = "the content of the data files changed"
         if not changes:
             return
         described = f"{self.path} holds a run that was trained differently: {'; '.join(changes.values())}."
         if any(_is_under(key, FIXED) for key in changes):
             raise InputError(f"{described} Set another output.")
+        if self.model.exists() and not has_checkpoint:
+            raise InputError(
+                f"{described} It has no checkpoint to carry on from, and starting again would replace its model. "
+                f"Set another output, and name {self.path} as model.pretrained to train that model further."
+            )
         if not job.recipe.train.allow_changes:
             raise InputError(f"{described} Set another output, or add train.allow_changes=true to carry on anyway.")
         log.warning(f"{described} Carrying on, as train.allow_changes asks.")
-        shutil.copy(self.recipe, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
+        shutil.copy(recorded, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
 
     def _record(self, job: Job) -> None:
         write_text(self._data_record, json.dumps({"fingerprint": job.dataset.fingerprint}))
-        job.recipe.replace(train=job.recipe.train.replace(allow_changes=False)).save(self.recipe)
+        for path in (self._recipe_record, self.recipe):
+            job.recipe.replace(train=job.recipe.train.replace(allow_changes=False)).save(path)
         if job.dataset.problems:
-            skipped = self.path / "skipped.jsonl"
-            write_text(skipped, "".join(json.dumps(asdict(problem)) + "\n" for problem in job.dataset.problems))
-            log.info(f"The rows that are left out are listed in {skipped}.")
+            write_text(self.skipped, "".join(json.dumps(asdict(problem)) + "\n" for problem in job.dataset.problems))
+            log.info(f"The rows that are left out are listed in {self.skipped}.")
 
 
 def _changes(old: Recipe, new: Recipe) -> dict[str, str]:

@@ -56,7 +56,7 @@ class Saver:
                 value = self._scorer(*load_model(str(checkpoint.folder), device=self._trainer.world.device))
             is_best = all(value > row["score"] for row in read_rows(scores))
             if is_best:
-                consolidate(checkpoint, self._folder.path / "best")
+                consolidate(checkpoint, self._folder.best)
             with self._folder.writing():
                 append_row(scores, {"step": checkpoint.step, "score": value})
             log.info(f"Step {checkpoint.step} scores {value:.2f}{', the best so far' if is_best else ''}.")

@@ -37,7 +37,8 @@ class Trainer:
         self.model = Model(job.blueprint.config, world.tp, stage, recipe.train.lora)
         self.model.freeze(recipe.train.freeze)
         avoid_fragmentation(world.device)
-        self.plan = plan or plan_memory(job, self.model, world)
+        # A stored plan may be older than the data, and a pipeline pads every micro-batch to its budget.
+        self.plan = plan if plan and plan.token_budget >= job.dataset.longest else plan_memory(job, self.model, world)
         self._choose_fast_paths()
         # It may fork, which is cheapest before there are weights.
         self.loader = Loader(job.dataset, job.blueprint.processor.pixels, self._packing(), self._workers(), job.steps)
