@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -245,6 +246,38 @@ def test_a_hub_data_set_keeps_its_images_as_bytes(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="pip install datasets"):
         open_rows(Source(path="some/set"))
+
+
+@pytest.mark.parametrize("container", ["hub", "parquet", "arrow"])
+def test_json_fields_and_class_labels_give_what_they_mean(container, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this version of datasets has no JSON fields")
+    turns = [{"content": [{"type": "text", "text": "Why?"}]}, {"content": "Teal."}, {"content": None}]
+    features = {
+        "messages": datasets.List({"content": datasets.Json()}),
+        "answer": datasets.ClassLabel(names=["n", "y"]),
+    }
+    stored = [{"messages": turns, "answer": 1}, {"messages": None, "answer": -1}]
+    dataset = datasets.Dataset.from_list(stored, datasets.Features(features))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
+    dataset.to_parquet(tmp_path / "parquet")
+    dataset.save_to_disk(tmp_path / "arrow")
+    (file,) = open_rows(Source(path="some/set" if container == "hub" else str(tmp_path / container)))
+    rows = [{"messages": turns, "answer": "y"}, {"messages": None, "answer": None}]
+    assert list(file) == rows and pickle.loads(pickle.dumps(file))[0] == rows[0]
+
+
+def test_a_hub_data_set_may_keep_its_images_in_an_archive(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    with zipfile.ZipFile(tmp_path / "train.zip", "w") as archive:
+        archive.writestr("a.png", b"undecoded")
+    rows = [{"image": {"bytes": None, "path": f"zip://{name}.png::{tmp_path / 'train.zip'}"}} for name in "ab"]
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(rows))
+    (file,) = open_rows(Source(path="some/set"))
+    found, missing = file.scan()
+    assert found == file[0] and found["image"]["bytes"] == b"undecoded"
+    assert isinstance(missing, RowError) and "b.png" in str(missing)
 
 
 def test_reading_imports_neither_torch_nor_datasets(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlm.data.rows.features import Restore, restorer
 from vlm.data.rows.file import Row, RowFile
 from vlm.data.rows.store import Stored
 from vlm.errors import InputError, RowError
@@ -37,12 +38,12 @@ class ArrowRows(RowFile):
         index = range(len(self))[index]
         batches, starts = self._mapped
         which = bisect_right(starts, index) - 1
-        return row_of(batches[which], index - starts[which])
+        return row_of(batches[which], index - starts[which], self._restore)
 
     def scan(self) -> Iterator[Row | RowError]:
         with self._reading():
             for batch in self._stream():
-                yield from rows_of(batch)
+                yield from rows_of(batch, self._restore)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_mapped"}
@@ -58,6 +59,11 @@ class ArrowRows(RowFile):
                 yield from map(reader.get_batch, range(reader.num_record_batches))
             else:
                 yield from pa.ipc.open_stream(source)
+
+    @cached_property
+    def _restore(self) -> Restore:
+        with self._reading():
+            return restorer(next(self._stream()).schema)
 
     @cached_property
     def _mapped(self) -> tuple[list[pa.RecordBatch], list[int]]:
@@ -83,21 +89,21 @@ class ArrowRows(RowFile):
             raise InputError(f"{self.name} cannot be read as {kind} ({error}). Copy or download it again.") from None
 
 
-def row_of(batch: pa.RecordBatch | pa.Table, index: int) -> Row:
+def row_of(batch: pa.RecordBatch | pa.Table, index: int, restore: Restore) -> Row:
     try:
-        return batch.slice(index, 1).to_pylist()[0]
-    except (ValueError, OverflowError) as error:  # text that is not UTF-8, a date out of range
+        return restore(batch.slice(index, 1).to_pylist()[0])
+    except (ValueError, OverflowError) as error:  # text that is not UTF-8 or not JSON, a date out of range
         raise RowError(f"a value cannot be read ({error}). Correct or remove the row.") from None
 
 
-def rows_of(batch: pa.RecordBatch | pa.Table) -> Iterator[Row | RowError]:
+def rows_of(batch: pa.RecordBatch | pa.Table, restore: Restore) -> Iterator[Row | RowError]:
     for start in range(0, len(batch), BATCH_ROWS):
         piece = batch.slice(start, BATCH_ROWS)
         try:
-            yield from piece.to_pylist()
-        except (ValueError, OverflowError):
+            yield from [restore(row) for row in piece.to_pylist()]
+        except (ValueError, OverflowError, RowError):
             for index in range(len(piece)):
                 try:
-                    yield row_of(piece, index)
+                    yield row_of(piece, index, restore)
                 except RowError as error:
                     yield error

@@ -1,29 +1,59 @@
 """Data sets on the Hugging Face hub, downloaded and kept by `datasets`."""
 
+import os
+import re
+import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 from vlm.config.recipe import Source
 from vlm.data.rows.arrow import BATCH_ROWS, row_of, rows_of
+from vlm.data.rows.features import restorer
 from vlm.data.rows.file import Row, RowFile
 from vlm.errors import InputError, RowError
+
+_IN_ZIP = re.compile(r"zip://(.+?)::(.+)")
 
 
 class HubRows(RowFile):
     def __init__(self, name: str, dataset: Any) -> None:
         self.name, self.folder, self.fingerprint = name, Path.cwd(), dataset._fingerprint
         self._dataset = dataset.with_format("arrow")  # which leaves images as bytes, for our own policy to decode
+        self._meaning = restorer(dataset.features.arrow_schema)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Row:
-        return row_of(self._dataset[int(index)], 0)
+        return row_of(self._dataset[int(index)], 0, self._restore)
 
     def scan(self) -> Iterator[Row | RowError]:
         for table in self._dataset.iter(BATCH_ROWS):
-            yield from rows_of(table)
+            yield from rows_of(table, self._restore)
+
+    def _restore(self, row: Row) -> Row:
+        return {name: _unzipped(value) for name, value in self._meaning(row).items()}
+
+
+def _unzipped(value: Any) -> Any:
+    """`datasets` leaves an image in the archive that it downloaded, and names it zip://MEMBER::ARCHIVE."""
+    if isinstance(value, list):
+        return [_unzipped(item) for item in value]
+    if not isinstance(value, dict) or value.get("bytes") or not (found := _IN_ZIP.fullmatch(str(value.get("path")))):
+        return value
+    try:
+        return value | {"bytes": _archive(found[2], os.getpid()).read(found[1])}
+    except (OSError, KeyError, BadZipFile, RuntimeError, zlib.error) as error:
+        raise RowError(f"the image {found[0]} cannot be read ({error}). Download the data set again.") from None
+
+
+@lru_cache(maxsize=64)
+def _archive(path: str, process: int) -> ZipFile:
+    """One for each process, since a forked one would share its parent's position in the file."""
+    return ZipFile(path)
 
 
 def open_hub(source: Source) -> RowFile:

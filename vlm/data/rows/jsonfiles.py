@@ -39,7 +39,7 @@ class _Decimal(float):
         return self.text
 
 
-_DECODER = json.JSONDecoder(strict=False, parse_float=_Decimal)
+DECODER = json.JSONDecoder(strict=False, parse_float=_Decimal)
 _SKIMMER = json.JSONDecoder(strict=False, parse_int=len)  # only finds where values end
 
 
@@ -113,7 +113,7 @@ def converted_rows(stored: Stored, rows: Iterable[Row | RowError], *settings: ob
 
 def _parse(content: bytes) -> Row:
     try:
-        row = _DECODER.decode(content.decode())
+        row = DECODER.decode(content.decode())
     except UnicodeDecodeError as error:
         passage = content[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
         raise RowError(f"the row is not UTF-8 at {passage!r}. Correct it, or set data.encoding.") from None
