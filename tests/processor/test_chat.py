@@ -78,6 +78,11 @@ def test_a_conversation_remembers_until_it_is_reset(run, pictures):
     assert command(run, "--image", pictures / "red.png", stdin="\n".join(lines)) == "red\né red\nblue\né blue\n"
 
 
+def test_an_image_under_an_unknown_home_is_reported_as_missing(run):
+    with pytest.raises(InputError, match="is missing"):
+        command(run, stdin="/image ~scan.png")
+
+
 def test_sampling_follows_its_seed(run):
     first, again, other = (command(run, "--temperature", 5, "--max-new-tokens", 9, "--seed", s, "a") for s in (1, 1, 2))
     assert first == again != other

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import sys
 from contextlib import suppress
@@ -87,7 +88,7 @@ def _converse(dialogue: Dialogue, images: list[Path]) -> None:
             elif command == "/image":
                 if dialogue.processor.image_token_id is None:
                     raise InputError("This model reads only text. Use one with a vision tower.")
-                load_image(path := Path(argument.strip().strip("'\"")).expanduser())
+                load_image(path := Path(os.path.expanduser(argument.strip().strip("'\""))))  # noqa: PTH111 (never raises)
                 images = [*images, path]
             elif re.fullmatch("/[a-z]+", command):
                 raise InputError(f"There is no command {command}. {COMMANDS}")
