@@ -33,6 +33,13 @@ def llava(*turns):
     return {"conversations": [{"from": role, "value": text, **dict(*keys)} for role, text, *keys in turns]}
 
 
+def test_numbered_image_columns_are_read_in_order():
+    row = {"question": "Same?", "answer": "No.", "Image 10": "c.png", "image2": "b.png", "image_3": ""}
+    assert read(row | {"image_1": "a.png"}) == "u:{a.png}{b.png}{c.png}Same? | a:No."
+    assert read(row | {"image": "a.png"}) == read(row | {"image": "a.png", "image_1": "a.png"})
+    assert read(row | {"image": "a.png"}) == read(row | {"image_1": "a.png"})
+
+
 @pytest.mark.parametrize(
     ("row", "expected"),
     [

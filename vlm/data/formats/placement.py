@@ -17,6 +17,7 @@ OTHER_IMAGES = ("image_path", "image_paths", "image_file", "image_url", "image_n
 MAYBE_IMAGES = ("file_name", "filename", "file", "path", "photo", "picture")  # when the value looks like one
 
 _PLACEHOLDER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
+_NUMBERED = re.compile(r"image_?(\d{1,2})")
 _IMAGE_NAME = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?|avif)\s*$", re.IGNORECASE)
 
 
@@ -27,8 +28,12 @@ def row_images(fields: Fields, folder: Path) -> list[ImageSource]:
     several, single = map(sources, IMAGES)
     if several and single and single[0] not in several:
         raise RowError("`image` and `images` name different images. Keep one of the two.")
-    if several or single:
-        return several or single
+    if several:
+        return several
+    numbered = sorted((int(found[1]), key) for key in fields if (found := _NUMBERED.fullmatch(key)))
+    more = [image for _, key in numbered for image in sources(key)]
+    if single or more:
+        return more if more[: len(single)] == single else single + more
     likely = [key for key in MAYBE_IMAGES if isinstance(fields.get(key), str) and _IMAGE_NAME.search(fields[key])]
     return next(filter(None, (sources(key) for key in (*OTHER_IMAGES, *likely) if key in fields)), [])
 
