@@ -143,6 +143,8 @@ def test_a_run_is_only_carried_on_by_its_own_recipe_and_data(tmp_path):
         train_model(recipe, ["train.lr=2e-3"])
     with pytest.raises(InputError, match=r"model\.language\.layers"):
         train_model(recipe, ["model.language.layers=2", "train.allow_changes=true"])
+    with pytest.raises(InputError, match="past the new end"):
+        train_model(recipe, ["train.steps=2", "train.allow_changes=true"])
     write_conversations(tmp_path, [1] * 9)
     with pytest.raises(InputError, match="content of the data"):
         train_model(recipe)
@@ -259,6 +261,12 @@ def test_an_impossible_job_is_refused_before_it_leaves_a_trace(tmp_path, overrid
 
 def test_any_share_of_an_epoch_is_at_least_one_step():
     assert TrainSection(epochs=1e-9).total_steps(5) == 1
+
+
+def test_a_decay_exemption_that_matches_nothing_is_reported(tmp_path, caplog):
+    prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["train.no_decay=[norm, layernorm]"]))
+    assert "'layernorm' matches no parameter" in caplog.text
+    assert "'norm'" not in caplog.text
 
 
 def test_the_default_schedule_warms_up_without_wasting_a_step():

@@ -39,10 +39,10 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     blueprint = resolve_model(recipe.model, recipe.train.seed)
     _check_layout(recipe.parallel, blueprint.config.language)
     recipe = _resolve_training(recipe, blueprint)
-    if not any(outline(recipe, blueprint).count_parameters(trainable=True).values()):
-        raise InputError(f"train.freeze={recipe.train.freeze} leaves nothing to train. Freeze less, or use LoRA.")
+    model = outline(recipe, blueprint)
+    _check_parameters(recipe.train, model)
     if recipe.parallel.engine == "deepspeed":
-        check_deepspeed(recipe, outline(recipe, blueprint))
+        check_deepspeed(recipe, model)
 
     processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
     dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)
@@ -81,6 +81,19 @@ def _check_layout(layout: ParallelSection, decoder: DecoderConfig) -> None:
         log.info(f"{decoder.key_heads} key heads do not divide by tp={layout.tp}, so some ranks hold blank ones.")
 
 
+def _check_parameters(train: TrainSection, model: Model) -> None:
+    if not any(model.count_parameters(trainable=True).values()):
+        raise InputError(f"train.freeze={train.freeze} leaves nothing to train. Freeze less, or use LoRA.")
+    names = [name for name, _ in model.named_parameters()]
+    for pattern in train.no_decay or ():
+        try:
+            expression = re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"train.no_decay: {pattern!r} is not a regular expression ({error}).") from None
+        if not any(map(expression.search, names)):
+            log.warning(f"train.no_decay: {pattern!r} matches no parameter. Names are like {names[-1]}.")
+
+
 def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
     train = recipe.train
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -93,11 +106,6 @@ def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
         log.warning("A CPU only imitates float8's rounding, which is slower than any other precision.")
     if train.min_lr > train.lr:
         raise InputError(f"train.min_lr ({train.min_lr}) is above train.lr ({train.lr}). Lower it.")
-    for pattern in train.no_decay or ():
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise InputError(f"train.no_decay: {pattern!r} is not a regular expression ({error}).") from None
 
     # A new projector has to catch up before the decoder learns to do without it, and a pretrained tower is fragile.
     lr = _ordinary_rate(train) if blueprint.config.language.mup else train.lr

@@ -145,6 +145,8 @@ class RunFolder:
                 f"{described} It has no checkpoint to carry on from, and starting again would replace its model. "
                 f"Set another output, and name {self.path} as model.pretrained to train that model further."
             )
+        if job.steps < (trained := self.last_row().get("step", 0)):
+            raise InputError(f"{described} It is at step {trained}, past the new end. Set another output.")
         if not job.recipe.train.allow_changes:
             raise InputError(f"{described} Set another output, or add train.allow_changes=true to carry on anyway.")
         log.warning(f"{described} Carrying on, as train.allow_changes asks.")
