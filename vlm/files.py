@@ -8,6 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, it leaves a name such as `~draft` alone and does not raise."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def cache_folder(kind: str) -> Path:
     """Where indexes and caches of one kind go, since data folders may be read-only."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

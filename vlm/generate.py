@@ -28,8 +28,8 @@ class Sampling:
         """(B, vocabulary) -> (B,)."""
         if self.temperature == 0:
             return logits.argmax(dim=-1)
-        best, ids = (logits / self.temperature).topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        chances = best.softmax(dim=-1)
+        best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        chances = ((best - best[:, :1]) / max(self.temperature, 1e-30)).softmax(dim=-1)  # cannot overflow
         chances[:, 1:] *= chances.cumsum(dim=-1)[:, :-1] < self.top_p
         return ids.gather(1, torch.multinomial(chances, 1, generator=generator))[:, 0]
 

@@ -54,6 +54,11 @@ def test_a_recipe_saved_on_windows_reads_like_a_clean_one(write, encoding):
     assert load_recipe(write((MINIMAL + "train:\n").replace("\n", "\r\n"), encoding)) == clean
 
 
+def test_pasted_spaces_an_empty_output_and_a_leading_tilde_are_ordinary(write, tmp_path):
+    assert load_recipe(write(MINIMAL + "train:\n\xa0\xa0steps:\xa03\noutput:")).output == f"{tmp_path}/runs/mine"
+    assert load_recipe(write(MINIMAL), ["output=~draft"]).output == f"{tmp_path}/~draft"
+
+
 def test_paths_start_from_the_file_and_overrides_from_the_working_folder(write, tmp_path):
     (tmp_path / "recipes" / "tower").mkdir()
     text = "model: {language: owner/name, vision: tower}\ndata: {train: [a\\b.json, owner/set, random], images: pics}"

@@ -167,3 +167,9 @@ def test_public_files_are_read_or_refused_for_the_right_reason(shared_data):
                     read(row)
             else:
                 assert read_conversation(row, path.parent).turns[-1].role == "assistant"
+
+
+def test_an_answer_that_is_an_index_into_unseen_options_is_refused(tmp_path):
+    with pytest.raises(RowError, match="points into its options"):
+        read_conversation({"question": "Which?", "choices": ["cat", "dog"], "answer": 1}, tmp_path)
+    assert read_conversation({"question": "How many?", "choices": [1, 2], "answer": 1}, tmp_path).turns[1].text == "1"

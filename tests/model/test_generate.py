@@ -51,6 +51,10 @@ def test_a_cached_batch_gives_each_prompts_own_uncached_answer(decoder):
     assert generate(model, processor(stop_ids), prompts, max_new_tokens=8) == stopped
 
 
+def test_a_vanishing_temperature_is_greedy():
+    assert Sampling(temperature=1e-45).choose(torch.tensor([[1.0, 9.0, 3.0]]), torch.Generator()).tolist() == [1]
+
+
 def test_generation_ends_where_learned_positions_do():
     model = randomized(Model(CONFIG.replace(language=GPT2)))
     answers = generate(model, processor(), [prompt("1" * 22), prompt("1")], max_new_tokens=6)

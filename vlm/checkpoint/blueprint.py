@@ -15,6 +15,7 @@ from vlm.config.architecture import ModelConfig
 from vlm.config.recipe import Lora, ModelSection
 from vlm.console import warn_once
 from vlm.data.processor import Processor
+from vlm.files import user_path
 from vlm.parallel.parameters import pieces
 
 
@@ -71,7 +72,7 @@ def resolve_model(model: ModelSection, seed: int = 0) -> Blueprint:
 
 def open_model(name: str | Path, max_tiles: int | None = None) -> Blueprint:
     """A run at its newest state, a checkpoint, a folder of transformers or a hub id. Adapters stay apart."""
-    checkpoint = find_checkpoint(Path(name).expanduser())
+    checkpoint = find_checkpoint(user_path(name))
     if checkpoint is None:
         return resolve_model(ModelSection(pretrained=str(name), max_tiles=max_tiles))
     description = checkpoint.description

@@ -16,6 +16,7 @@ from vlm.config.recipe import ModelSection
 from vlm.console import warn_once
 from vlm.data.processor import Processor, compose_processor, load_tokenizer
 from vlm.errors import InputError, did_you_mean
+from vlm.files import user_path
 
 DEFAULT_SHUFFLE = 2
 NOUNS = {"language": "decoder", "vision": "tower"}
@@ -152,7 +153,7 @@ def _new_processor(model: ModelSection, config: ModelConfig, sources: Mapping[st
 
 
 def _tokenizer(name: str) -> Any:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name == "bytes" or path.is_file() or path.suffix == ".model":
         return load_tokenizer(name)
     checkpoint = find_checkpoint(path)

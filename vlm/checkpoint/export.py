@@ -9,7 +9,7 @@ from vlm.checkpoint.huggingface.adapter import write_adapter
 from vlm.checkpoint.huggingface.write import write_model
 from vlm.checkpoint.specs import merged
 from vlm.errors import InputError, RunError, did_you_mean
-from vlm.files import publishing
+from vlm.files import publishing, user_path
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,7 +19,7 @@ def export_model(model: str | Path, folder: str | Path, *, adapter: bool = False
 
     LoRA adapters are merged, or with `adapter` written for peft. With `auto`, each tensor keeps its own dtype.
     """
-    target = Path(folder).expanduser().resolve()
+    target = user_path(folder).resolve()
     if dtype not in DTYPES:
         raise InputError(f"The dtype cannot be {dtype}. {did_you_mean(dtype, DTYPES)}")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

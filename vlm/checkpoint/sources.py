@@ -15,6 +15,7 @@ from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD, drawn, merged, t
 from vlm.checkpoint.tensor_files import fingerprint
 from vlm.config.architecture import ModelConfig
 from vlm.errors import InputError
+from vlm.files import user_path
 from vlm.model import part_of
 
 
@@ -42,7 +43,7 @@ class Pretrained:
 
 def open_pretrained(name: str) -> Pretrained:
     """A run, a checkpoint, a folder of transformers or a hub id."""
-    if (checkpoint := find_checkpoint(Path(name).expanduser())) is not None:
+    if (checkpoint := find_checkpoint(user_path(name))) is not None:
         parts = Parts(**dict(checkpoint.description.config))
         return Pretrained(name, parts, checkpoint.folder / PROCESSOR, True, partial(_our_contents, checkpoint))
     repository = open_repository(name)

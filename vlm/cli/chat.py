@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import sys
 from contextlib import suppress
@@ -12,6 +11,7 @@ import typer
 
 from vlm.console import log, printable, stderr
 from vlm.errors import InputError
+from vlm.files import user_path
 
 if TYPE_CHECKING:
     from vlm.dialogue import Dialogue
@@ -88,7 +88,7 @@ def _converse(dialogue: Dialogue, images: list[Path]) -> None:
             elif command == "/image":
                 if dialogue.processor.image_token_id is None:
                     raise InputError("This model reads only text. Use one with a vision tower.")
-                load_image(path := Path(os.path.expanduser(argument.strip().strip("'\""))))  # noqa: PTH111 (never raises)
+                load_image(path := user_path(argument.strip().strip("'\"")))
                 images = [*images, path]
             elif re.fullmatch("/[a-z]+", command):
                 raise InputError(f"There is no command {command}. {COMMANDS}")

@@ -40,7 +40,7 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
         values = translate(values) if is_nanotron(values) else values
         is_shipped = path.resolve() in preset_files("launch").values()
         values = anchor_paths(values, Path.cwd() if is_shipped else path.absolute().parent)
-        values.setdefault("output", f"runs/{path.stem}")
+        values["output"] = values.get("output") or f"runs/{path.stem}"
     for override in overrides:
         _apply(override, values)
     values = {key: value for key, value in values.items() if value is not None}
@@ -62,7 +62,7 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_RECIPE:
         raise InputError(f"{path} is over 1 MiB, so it is no recipe. Name data files in a recipe's data.train.")
     try:
-        text = _decode(path.read_bytes())
+        text = _decode(path.read_bytes()).replace("\xa0", " ")  # as pasted from a web page
         values = yaml.safe_load(text)
         if isinstance(values, dict) and not is_nanotron(values):
             _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), path)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm.config.recipe import RANDOM_TOKENS
+from vlm.files import user_path
 
 _MODELS = re.compile(r"model\.(pretrained|tokenizer|(language|vision)(\.base)?)")
 _DATA = re.compile(r"data\.(train|valid|stages\.\d+\.train)(\.\d+(\.path)?)?|eval\.(questions|answers)")
@@ -27,7 +28,7 @@ def anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
     if not isinstance(value, str | Path) or not is_path_key(key) or "://" in str(value):
         return value
     text = str(value).replace("\\", "/")
-    path = Path(os.path.normpath(folder / Path(text).expanduser()))
+    path = Path(os.path.normpath(folder / user_path(text)))
     return text if _is_a_name(key, text, path, folder) else str(path)
 
 

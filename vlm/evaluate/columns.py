@@ -17,7 +17,7 @@ from vlm.data import formats
 from vlm.data.rows import open_rows, plain_names
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.record import Record
-from vlm.files import cache_folder, publishing
+from vlm.files import cache_folder, publishing, user_path
 
 Fields = dict[str, Any]
 
@@ -69,7 +69,7 @@ class Row:
 
 
 def read_rows(path: str | Path, reading: Reading) -> Iterator[Row]:
-    images = None if reading.images is None else Path(reading.images).expanduser().absolute()
+    images = None if reading.images is None else user_path(reading.images).absolute()
     if images is not None and not images.is_dir():
         raise InputError(f"The image folder {images} does not exist. Correct its path.")
     data = DataSection(train=str(path), encoding=reading.encoding, delimiter=reading.delimiter, sheet=reading.sheet)

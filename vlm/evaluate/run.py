@@ -24,7 +24,7 @@ from vlm.evaluate.report import write_report
 from vlm.evaluate.result import Result
 from vlm.evaluate.scoring import Judged, compare, group_by, judge, rehearse
 from vlm.evaluate.submission import write_submission
-from vlm.files import write_text
+from vlm.files import user_path, write_text
 
 
 def evaluate_model(
@@ -77,7 +77,7 @@ def evaluate_model(
 
     answerer = Answerer(settings)
     _check_sight(answerer, records, model)
-    folder = Path(out).expanduser() if out else files.default_folder(model, questions, answerer.identity)
+    folder = user_path(out) if out else files.default_folder(model, questions, answerer.identity)
     given = _answer_rounds(answerer, rounds, folder, devices)
     predicted = [_predicted(asked, each) for each in given]
     if cut := sum(each.cut for each in given[0]):

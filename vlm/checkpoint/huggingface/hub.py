@@ -14,7 +14,7 @@ from vlm.checkpoint.lazy import Weights
 from vlm.checkpoint.tensor_files import INDEX_FILE, SINGLE_FILE, read_json, read_tensors
 from vlm.console import log, warn_once
 from vlm.errors import HubError, InputError
-from vlm.files import write_text
+from vlm.files import user_path, write_text
 
 HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -73,7 +73,7 @@ class Repository:
 
 def open_repository(name: str) -> Repository:
     """Opens a folder, or a hub id with an optional `@revision`, and fetches its settings and tokenizer."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return Repository(str(path.absolute()), path.absolute(), _files_in(path))
     if path.exists():

@@ -10,6 +10,7 @@ from vlm.config.nanotron.data import translate_data, translate_tokenizer
 from vlm.config.nanotron.keys import BOOKKEEPING, SPEED_ONLY, Keys
 from vlm.config.nanotron.model import translate_decoder, translate_precision
 from vlm.config.nanotron.optimizer import translate_optimizer
+from vlm.files import user_path
 
 __all__ = ["is_nanotron", "translate"]
 
@@ -116,7 +117,7 @@ def _output(checkpoints: Keys, general: Keys) -> str:
     run = re.sub(r"%date|%jobid", "", str(general.take("run", Any, ""))).strip("_-")
     fallback = Path("runs", re.sub(r"[^\w-]+", "_", run or str(general.take("project", Any, "nanotron"))))
     folder = checkpoints.take("checkpoints_path", str, str(fallback))
-    path = Path(folder).expanduser().absolute()
+    path = user_path(folder).absolute()
     if folder.startswith("s3://"):
         checkpoints.refuse("checkpoints_path", "S3", "Name a local folder.")
     elif len(path.parts) > 2 and not (top := Path(*path.parts[:2])).exists():

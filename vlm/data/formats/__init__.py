@@ -27,7 +27,16 @@ def read_conversation(row: Fields, image_folder: Path, need_answer: bool = True)
         drafts.insert(0, Draft("system", read_parts(system, image_folder)))
     conversation = Conversation(tuple(place_images(drafts, row_images(fields, image_folder))))
     _check(conversation, need_answer)
+    if need_answer:
+        _refuse_option_index(fields)
     return conversation
+
+
+def _refuse_option_index(fields: Fields) -> None:
+    """The model would learn to say a number, without ever seeing the options."""
+    options, answer = fields.get("choices") or fields.get("options"), fields.get("answer")
+    if isinstance(options, list) and isinstance(answer, int) and str(answer) not in map(str, options):
+        raise RowError(f"its answer, {answer}, points into its options. Write them into the question, and it as text.")
 
 
 def _check(conversation: Conversation, need_answer: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from vlm.errors import InputError
+from vlm.files import user_path
 
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
 
@@ -28,7 +29,7 @@ def suffix_of(path: Path) -> str:
 
 def list_files(name: str | Path, suffixes: Collection[str] = ROW_SUFFIXES) -> list[Path]:
     """The file itself, the files with these suffixes below a folder, or a glob's matches, in a fixed order."""
-    path = Path(name).expanduser().absolute()
+    path = user_path(name).absolute()
     if path.is_file():
         return [path]
     if path.is_dir():

@@ -17,6 +17,7 @@ from vlm.data.rows.file import Row
 from vlm.data.rows.listing import suffix_of
 from vlm.data.rows.names import KNOWN_NAMES
 from vlm.errors import InputError, RowError, did_you_mean
+from vlm.files import user_path
 
 Document = Iterable[str]  # its text, in chunks; none if it is blank
 
@@ -155,7 +156,7 @@ def local_files(source: Source) -> list[Path]:
     paths = list_files(source.path, (*ROW_SUFFIXES, *TEXT_SUFFIXES))
     if any(suffix_of(path) in ROW_SUFFIXES for path in paths):
         paths = [path for path in paths if suffix_of(path) in ROW_SUFFIXES or not _ABOUT_THE_DATA.match(path.name)]
-    folder = Path(source.path).expanduser().absolute()
+    folder = user_path(source.path).absolute()
     if not folder.is_dir():
         return paths
     # A downloaded data set keeps all its splits in one folder, and training on the others would spoil them.
