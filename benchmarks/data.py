@@ -58,7 +58,7 @@ def check(path: Path) -> None:
     model = {"vision": "vit-tiny", "language": "llama-tiny"}
     recipe = Recipe.parse({"model": model, "data": {"train": str(path), "valid_fraction": 0.05}}, "the benchmark")
     with Path(os.devnull).open("w") as nowhere:
-        json.dump(vlm.check_data(recipe).to_json(), nowhere)
+        json.dump(vlm.check_data(recipe).as_dict(), nowhere)
 
 
 def measure(work: Callable[[Path], None], path: Path) -> Cost:

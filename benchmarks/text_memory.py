@@ -42,12 +42,12 @@ def measure(path: Path, tokenizer: str) -> tuple[float, float]:
     """Peak MiB, and the CPU seconds of tokenizing."""
     from vlm.config.recipe import Recipe
     from vlm.data.processor import Processor, load_tokenizer
-    from vlm.data.text import open_text
+    from vlm.data.text import TextDataset
 
     processor = Processor(load_tokenizer(tokenizer))
     recipe = Recipe.parse({"model": {"language": "llama-tiny"}, "data": {"train": str(path)}}, "benchmark")
     start = time.process_time()
-    dataset = open_text(recipe, processor, processor.vocab_size)
+    dataset = TextDataset(recipe, processor, processor.vocab_size)
     seconds = time.process_time() - start
     for step in range(1, 201):
         dataset.step(step)

@@ -1,7 +1,25 @@
 """Finetune vision-language models and pretrain language models, with the same training on any layout."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlm.check import check_data as check_data
+    from vlm.checkpoint.export import export_model as export_model
+    from vlm.config.load import load_recipe as load_recipe
+    from vlm.config.recipe import Recipe as Recipe
+    from vlm.data.images import load_image as load_image
+    from vlm.dialogue import Dialogue as Dialogue
+    from vlm.dialogue import chat as chat
+    from vlm.errors import InputError as InputError
+    from vlm.errors import RunError as RunError
+    from vlm.evaluate import score_predictions as score_predictions
+    from vlm.evaluate.run import evaluate_model as evaluate_model
+    from vlm.generate import Sampling as Sampling
+    from vlm.train import count_parameters as count_parameters
+    from vlm.train import train_model as train_model
+    from vlm.train.coordinates import coord_check as coord_check
+    from vlm.train.verify import verify_layout as verify_layout
 
 # Each name is imported on first use, so that `vlm --help` and scoring never wait for torch.
 _HOMES = {
@@ -23,6 +41,10 @@ _HOMES = {
     "verify_layout": "vlm.train.verify",
 }
 __all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from vlm.batch import Example
@@ -11,18 +10,18 @@ from vlm.console import warn_once
 from vlm.data.conversation import Conversation, Turn
 from vlm.data.formats import read_conversation
 from vlm.data.images import AnyImage, load_image
-from vlm.data.processor import Processor
 from vlm.errors import InputError
 from vlm.generate import GREEDY, Sampling, stream
-from vlm.model import Model
 
 MAX_NEW_TOKENS = 256
+
+Images = AnyImage | Sequence[AnyImage]
 
 
 def chat(
     model: str | Path,
     prompt: str,
-    images: AnyImage | Sequence[AnyImage] = (),
+    images: Images = (),
     *,
     system: str | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
@@ -36,13 +35,22 @@ def chat(
     Images go where the prompt says `<image>`, or else in front. `special_tokens` are read as tokens in the prompt
     and shown in the answer. For several turns, or to load a model only once, use `Dialogue`.
     """
-    question = user_turn(prompt, [images] if isinstance(images, AnyImage) else images)
-    loaded = load_model(model, precision, max_tiles=max_tiles)
-    return Dialogue(*loaded, system, max_new_tokens, sampling, special_tokens).ask(question)
+    user_turn(prompt, images)  # a bad image is named before any weights load
+    dialogue = Dialogue(
+        model,
+        system=system,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
+        special_tokens=special_tokens,
+        precision=precision,
+        max_tiles=max_tiles,
+    )
+    return dialogue.ask(prompt, images)
 
 
-def user_turn(text: str, images: Sequence[AnyImage] = ()) -> Turn:
+def user_turn(text: str, images: Images = ()) -> Turn:
     """Text and images, placed as they would be in a training row. An image that cannot be read is refused here."""
+    images = [images] if isinstance(images, AnyImage) else images
     if not images:
         return Turn("user", (text,))
     if (places := text.count("<image>")) not in (0, len(images)):
@@ -54,31 +62,53 @@ def user_turn(text: str, images: Sequence[AnyImage] = ()) -> Turn:
     return read_conversation(row, Path(), need_answer=False).turns[0]
 
 
-@dataclass
 class Dialogue:
-    """A conversation with a loaded model. One without a chat template has no history: it continues each text."""
+    """Loads a model once, for a conversation of several turns. The arguments are those of `chat`.
 
-    model: Model
-    processor: Processor
-    system: str | None = None
-    max_new_tokens: int = MAX_NEW_TOKENS
-    sampling: Sampling = GREEDY
-    special_tokens: Sequence[str] = ()
-    history: list[Turn] = field(default_factory=list)
-    was_cut: bool = field(default=False, init=False)
-    """Whether the last answer ran into `max_new_tokens`."""
+    A model without a chat template has no history: it continues each text.
+    """
 
-    def ask(self, question: str | Turn) -> str:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        system: str | None = None,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        sampling: Sampling = GREEDY,
+        special_tokens: Sequence[str] = (),
+        precision: str = "auto",
+        max_tiles: int | None = None,
+    ) -> None:
+        self._model, self._processor = load_model(model, precision, max_tiles=max_tiles)
+        self._system, self._special_tokens = system, special_tokens
+        self._max_new_tokens, self._sampling = max_new_tokens, sampling
+        self._history: list[Turn] = []
+        self._was_cut = False
+
+    @property
+    def reads_images(self) -> bool:
+        return self._processor.image_token_id is not None
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether the last answer ran into `max_new_tokens`. A continued text has no end to miss."""
+        return self._was_cut
+
+    def reset(self) -> None:
+        """Forgets the turns so far."""
+        self._history = []
+
+    def ask(self, prompt: str, images: Images = ()) -> str:
         """The whole answer."""
         answer = ""
-        for draft in self._drafts(question):
+        for draft in self._drafts(user_turn(prompt, images)):
             answer = draft
         return answer
 
-    def stream(self, question: str | Turn) -> Iterator[str]:
+    def stream(self, prompt: str, images: Images = ()) -> Iterator[str]:
         """The answer piece by piece. If it is not read to its end, the history stays as it was."""
         shown = draft = ""
-        for draft in self._drafts(question):
+        for draft in self._drafts(user_turn(prompt, images)):
             whole = draft.rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of a character may be in the next token
             if len(whole) > len(shown):
                 yield whole[len(shown) :]
@@ -86,36 +116,34 @@ class Dialogue:
         if len(draft) > len(shown):
             yield draft[len(shown) :]
 
-    def _drafts(self, question: str | Turn) -> Iterator[str]:
+    def _drafts(self, question: Turn) -> Iterator[str]:
         """The answer so far, after each token."""
-        if isinstance(question, str):
-            question = user_turn(question)
-        prompt, is_chat = self._prompt(question), self.processor.has_chat_template
+        prompt, is_chat = self._prompt(question), self._processor.has_chat_template
         # A decoder may drop the space that starts a text, but a continuation needs it.
-        before = [] if is_chat else self.processor.encode_text(["a"])[0]
-        known = len(self.processor.decode(before))
+        before = [] if is_chat else self._processor.encode_text(["a"])[0]
+        known = len(self._processor.decode(before))
         answer, ids = "", []
         for _, token in stream(
-            self.model, self.processor, [prompt], max_new_tokens=self.max_new_tokens, sampling=self.sampling
+            self._model, self._processor, [prompt], max_new_tokens=self._max_new_tokens, sampling=self._sampling
         ):
             ids.append(token)
-            answer = self.processor.decode(before + ids, keep=self.special_tokens)[known:]
+            answer = self._processor.decode(before + ids, keep=self._special_tokens)[known:]
             answer = answer.strip() if is_chat else answer
             yield answer
         if is_chat:
-            self.history += [question, Turn("assistant", (answer,))]
-        self.was_cut = len(ids) == self.max_new_tokens
+            self._history += [question, Turn("assistant", (answer,))]
+        self._was_cut = is_chat and len(ids) == self._max_new_tokens
 
     def _prompt(self, question: Turn) -> Example:
-        if not self.processor.has_chat_template:
-            if self.system:
+        if not self._processor.has_chat_template:
+            if self._system:
                 warn_once("This model has no chat template, so the system prompt is not used.")
-            return self.processor.continuation(question, special_tokens=self.special_tokens)
+            return self._processor.continuation(question, special_tokens=self._special_tokens)
         if all(isinstance(part, str) and not part.strip() for part in question.parts):
             raise InputError("The prompt is empty. Ask something.")
-        system = [Turn("system", (self.system,))] if self.system else []
-        turns = (*system, *self.history, question)
-        return self.processor.prompt(Conversation(turns), special_tokens=self.special_tokens)
+        system = [Turn("system", (self._system,))] if self._system else []
+        turns = (*system, *self._history, question)
+        return self._processor.prompt(Conversation(turns), special_tokens=self._special_tokens)
 
 
 def _snapshot(image: AnyImage) -> bytes:

@@ -1,4 +1,4 @@
-"""The cache folder, and writes that appear whole or not at all."""
+"""Names of data files, the cache folder, and writes that appear whole or not at all."""
 
 import os
 import shutil
@@ -6,6 +6,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
+CACHE_VERSION = 1  # raise it when the same file would be read or tokenized differently
 
 
 def user_path(name: str | Path) -> Path:
@@ -16,7 +19,7 @@ def user_path(name: str | Path) -> Path:
 def cache_folder(kind: str) -> Path:
     """Where indexes and caches of one kind go, since data folders may be read-only."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("VLM_CACHE") or user_cache / "vlm") / kind
+    folder = Path(os.environ.get("VLM_CACHE") or user_cache / "vlm") / f"v{CACHE_VERSION}" / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -39,3 +42,12 @@ def publishing(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with publishing(target) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def sync(path: Path) -> None:
+    """Forces a file or a folder to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

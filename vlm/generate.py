@@ -1,5 +1,6 @@
 """Cached decoding of several prompts at once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,19 +18,26 @@ from vlm.model import Model
 
 @dataclass(frozen=True)
 class Sampling:
-    """How the next token is chosen. A temperature of 0 is greedy."""
+    """How the next token is chosen. The temperature is 0, which is greedy, or by default 1 with `top_k` or `top_p`."""
 
-    temperature: float = 0.0
+    temperature: float | None = None
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
 
+    def __post_init__(self) -> None:
+        if not (0 <= (self.temperature or 0) < math.inf and 0 <= self.top_p <= 1):
+            raise InputError("The temperature must be finite and not negative, and top-p from 0 to 1.")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top_k must be at least 1, not {self.top_k}.")
+
     def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         """(B, vocabulary) -> (B,)."""
-        if self.temperature == 0:
+        temperature = float(bool(self.top_k) or self.top_p < 1) if self.temperature is None else self.temperature
+        if temperature == 0:
             return logits.argmax(dim=-1)
         best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        chances = ((best - best[:, :1]) / max(self.temperature, 1e-30)).softmax(dim=-1)  # cannot overflow
+        chances = ((best - best[:, :1]) / max(temperature, 1e-30)).softmax(dim=-1)  # cannot overflow
         chances[:, 1:] *= chances.cumsum(dim=-1)[:, :-1] < self.top_p
         return ids.gather(1, torch.multinomial(chances, 1, generator=generator))[:, 0]
 

@@ -1,7 +1,6 @@
 #!/bin/bash
 # One torchrun on each node:
 #   sbatch --nodes=4 launch/cluster/torchrun.sbatch recipe.yaml parallel.zero=3
-# torchrun passes SIGTERM on, but kills the ranks 30 seconds later. If a save takes longer, use srun.sbatch.
 #SBATCH --job-name=vlm
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -12,6 +11,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110  # time to save after SIGTERM; an older torchrun always gives 30 seconds
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 exec srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \

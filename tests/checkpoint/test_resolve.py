@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from tests.checkpoint.stock import (
     assert_close,
@@ -262,3 +263,19 @@ def test_a_part_that_the_folder_does_not_have(stock):
     ]:
         with pytest.raises(InputError, match=named):
             resolve(**section)
+
+
+@pytest.mark.parametrize("family", ["Siglip", "CLIP"])
+@pytest.mark.parametrize("size", [16, 48])
+@torch.no_grad()
+def test_a_tower_at_another_size_equals_transformers_interpolation(family, size, tmp_path):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{family}VisionConfig")(image_size=32, patch_size=8, **shape)
+    theirs = getattr(transformers, f"{family}VisionModel")(config)
+    theirs.save_pretrained(tmp_path)
+    vision = {"base": str(tmp_path), "image_size": size, "mean": [0, 0, 0], "std": [1, 1, 1]}
+    ours = build(resolve(vision=vision, language="llama-tiny", projector="llava", vision_layer=1)).vision
+    pixels = torch.randint(256, (2, 3, size, size), dtype=torch.uint8)
+    expected = theirs(pixels / 255, interpolate_pos_encoding=True, output_hidden_states=True).hidden_states[1]
+    assert_close(ours(pixels), expected[:, -((size // 8) ** 2) :])

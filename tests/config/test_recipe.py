@@ -81,3 +81,8 @@ def test_a_recipe_built_in_python_survives_yaml(tmp_path):
     recipe = Recipe(model={"language": "llama-tiny"}, data={"train": tmp_path / "a.txt"}, output=tmp_path / "run")
     recipe.save(tmp_path / "saved.yaml")
     assert load_recipe(tmp_path / "saved.yaml").model_dump() == recipe.model_dump()
+
+
+def test_switching_the_fraction_off_keeps_the_validation_file():
+    recipe = load_recipe("pretrain-llama", ["data.train=a.txt", "data.valid=b.txt", "data.valid_fraction=0"])
+    assert recipe.data.valid.endswith("b.txt")

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vlm.config.presets import ROOT
-from vlm.data.formats import read_conversation
+from vlm.data.formats import QUESTIONS, read_conversation
 from vlm.data.rows import list_files, open_file
+from vlm.data.rows.names import KNOWN_NAMES
 from vlm.errors import RowError
 
 
@@ -62,6 +63,8 @@ def test_numbered_image_columns_are_read_in_order():
         ({"instruction": "Add", "input": "1 2", "output": 3}, "u:Add\n1 2 | a:3"),
         ({" Image Path": "x\\a.png", "QUESTION": "Q", "Answer ": "A"}, "u:{a.png}Q | a:A"),
         ({"images": "['a', 'b']", "question": "Q", "answers": ["x", "y", "y"]}, "u:{a}{b}Q | a:y"),
+        ({"images": "['a' 'b']", "question": "Q", "answers": "['x' 'y'\n 'y']"}, "u:{a}{b}Q | a:y"),
+        ({"question": "Q", "answers": "[1.50]"}, "u:Q | a:1.50"),
         ({"user": "ann", "turns": 1, "input": "Q", "output": "A"}, "u:Q | a:A"),
         ({"file_name": "a.jpg", "caption": "A"}, "u:{a.jpg} | a:A"),
         ({"file_name": "a.py", "question": "[1]", "answer": "[2]"}, "u:[1] | a:[2]"),
@@ -173,3 +176,7 @@ def test_an_answer_that_is_an_index_into_unseen_options_is_refused(tmp_path):
     with pytest.raises(RowError, match="points into its options"):
         read_conversation({"question": "Which?", "choices": ["cat", "dog"], "answer": 1}, tmp_path)
     assert read_conversation({"question": "How many?", "choices": [1, 2], "answer": 1}, tmp_path).turns[1].text == "1"
+
+
+def test_a_table_knows_every_question_and_answer_as_a_header():
+    assert {*QUESTIONS, *QUESTIONS.values()} <= KNOWN_NAMES

@@ -5,6 +5,13 @@ import torch.nn.functional as F
 from tests.support.compare import assert_same_tensors
 from vlm.kernels.linear import linear, matmul
 
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def as_on_amd(monkeypatch):
+    monkeypatch.setattr("vlm.kernels.linear._PREFERS_ONEDNN", True)
+
 
 @pytest.mark.parametrize("shape", [(3, 160), (130, 160), (2, 70, 160)])
 def test_linear_equals_torchs_in_output_and_gradients(shape):

@@ -75,3 +75,7 @@ def test_sampling_draws_from_the_truncated_distribution(options, expected):
     logits = 2 * torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(20_000, -1)
     tokens = Sampling(temperature=2, **options).choose(logits, torch.Generator().manual_seed(0))
     assert (tokens.bincount(minlength=4) / len(tokens)).tolist() == pytest.approx(expected, abs=0.015)
+
+
+def test_top_k_alone_samples():
+    assert set(Sampling(top_k=2).choose(torch.tensor([[1.0, 0.9, 0.8]] * 50), torch.Generator()).tolist()) == {0, 1}

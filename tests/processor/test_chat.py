@@ -117,15 +117,17 @@ def test_bad_images_are_named_before_a_model_is_opened(pictures):
 def scripted(monkeypatch, tokenizer, ids, **options):
     """A dialogue whose model always writes `ids`."""
     monkeypatch.setattr("vlm.dialogue.stream", lambda *_, **__: ((0, index) for index in ids))
-    return Dialogue(None, compose_processor(tokenizer, model_config()), **options)
+    processor = compose_processor(tokenizer, model_config())
+    monkeypatch.setattr("vlm.dialogue.load_model", lambda *_, **__: (None, processor))
+    return Dialogue("scripted", **options)
 
 
 def test_a_stream_holds_whole_characters_and_an_abandoned_one_leaves_no_history(monkeypatch):
     dialogue = scripted(monkeypatch, load_tokenizer("bytes"), " a🙂 é\n".encode())
     next(dialogue.stream("Hello"))
-    assert dialogue.history == []
+    assert dialogue._history == []
     assert list(dialogue.stream("Hello")) == ["a", "🙂", " ", "é"]
-    assert [turn.text for turn in dialogue.history] == ["Hello", "a🙂 é"]
+    assert [turn.text for turn in dialogue._history] == ["Hello", "a🙂 é"]
 
 
 def test_only_listed_special_tokens_are_shown(monkeypatch):

@@ -12,7 +12,8 @@ from vlm.checkpoint import load_model
 from vlm.checkpoint.blueprint import open_model
 from vlm.data.conversation import Conversation
 from vlm.data.packing import group_examples, pack
-from vlm.dialogue import Dialogue, user_turn
+from vlm.dialogue import user_turn
+from vlm.generate import generate
 
 pytestmark = pytest.mark.hub
 
@@ -88,4 +89,5 @@ def test_logits_and_greedy_answers(images, max_tiles, settings, tiles, folder, s
     batch = replace(pack(group_examples([prompt], False), processor.pixels), rows=torch.arange(len(prompt)))
     assert (ours.logits(batch) - expected).norm() < 1e-4 * expected.norm()
     answer = stock.decode(written.sequences[0, len(prompt) :], skip_special_tokens=True).strip()
-    assert Dialogue(ours, processor, max_new_tokens=NEW_TOKENS).ask(question) == answer != ""
+    (ids,) = generate(ours, processor, [prompt], max_new_tokens=NEW_TOKENS)
+    assert processor.decode(ids).strip() == answer != ""

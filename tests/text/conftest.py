@@ -4,7 +4,7 @@ import pytest
 
 from vlm.config.recipe import Recipe
 from vlm.data.processor import Processor, load_tokenizer
-from vlm.data.text import open_text
+from vlm.data.text import TextDataset
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +35,6 @@ def dataset(byte_processor):
             "data": {"train": source if isinstance(source, list) else str(source), "max_length": 8, **data},
             "train": {"batch_size": 4, **(train or {})},
         }
-        return open_text(Recipe.parse(values, "test"), processor, vocabulary or processor.vocab_size)
+        return TextDataset(Recipe.parse(values, "test"), processor, vocabulary or processor.vocab_size)
 
     return build

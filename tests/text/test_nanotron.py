@@ -95,7 +95,7 @@ def test_keys_arrive_with_nanotrons_meaning(load, tmp_path, caplog, monkeypatch)
         recipe = load()
     train, data, decoder = recipe.train, recipe.data, recipe.model.language
     assert (train.batch_size, train.seed, train.betas, train.eps, train.clip) == (12, 7, (0.8, 0.9), 1e-6, None)
-    assert (train.no_decay, train.precision, train.checkpoint_every) == ([], "fp32", 4)
+    assert (train.no_weight_decay, train.precision, train.checkpoint_every) == ([], "fp32", 4)
     assert (data.train, data.seed, data.max_length) == ("random", 3, 16)
     assert not data.reset_at_documents and not data.add_eos
     assert (decoder["init_std"], decoder["norm_eps"], decoder["tied"]) == (0.05, 1e-6, False)

@@ -51,6 +51,13 @@ def test_a_folder_gives_its_text_in_order_without_notes_and_other_splits(dataset
     assert documents(dataset(tmp_path / "*.parquet")) == ["from parquet"]
 
 
+def test_validation_takes_its_own_split(dataset, rows, tmp_path):
+    rows(["a" * 40], "train.jsonl")
+    rows(["b" * 40], "validation.jsonl")
+    data = dataset(tmp_path, valid=str(tmp_path))
+    assert (set(data.step(1)[0].ids.tolist()), set(data.validation[0].ids.tolist())) == ({ord("a")}, {ord("b")})
+
+
 def test_a_hub_data_set_comes_through_datasets(dataset, monkeypatch):
     datasets = pytest.importorskip("datasets")
     stories = {("owner/name", "en", "test"): datasets.Dataset.from_dict({"story": ["once upon", "a time"]})}

@@ -156,6 +156,25 @@ def test_a_run_is_only_carried_on_by_its_own_recipe_and_data(tmp_path):
     assert rows.read_text().startswith(written)
 
 
+def test_a_run_carries_on_after_a_move_but_not_with_a_copy_of_its_data(tmp_path):
+    laptop, cluster = tmp_path / "laptop", tmp_path / "cluster"
+    base = export_model(train_model(tiny_recipe(laptop)).output, laptop / "base")
+    data = {"train": [{"path": "train.json", "images": "."}]}
+    recipe = {"model": {"pretrained": base.name}, "data": data, "train": {"steps": 2}, "output": "second"}
+    (laptop / "recipe.yaml").write_text(json.dumps(recipe))
+    train_model(laptop / "recipe.yaml")
+    shutil.copytree(tmp_path / "laptop", cluster / "laptop")
+    with pytest.raises(InputError, match=r"data\.train\.0\.images was"):
+        train_model(cluster / "laptop" / "recipe.yaml")
+    shutil.rmtree(laptop)
+    assert train_model(cluster / "laptop" / "recipe.yaml").finished
+
+    config = cluster / "laptop" / "base" / "config.json"
+    config.write_text(config.read_text().replace('"rope_theta": 10000', '"rope_theta": 20000'))
+    with pytest.raises(InputError, match="no longer has the settings"):
+        train_model(cluster / "laptop" / "recipe.yaml", ["train.steps=3", "train.allow_changes=true"])
+
+
 def test_a_pipeline_carries_on_with_data_that_grew_a_longer_row(tmp_path):
     recipe, data = load_recipe(tiny_recipe(tmp_path), ["parallel.pp=2", "train.steps=1"]), tmp_path / "train.json"
     prepare(recipe)
@@ -228,9 +247,24 @@ def test_skipped_rows_are_listed_in_the_run(tmp_path):
     assert listed == [number for number, row in enumerate(rows, 1) if "3.png" in row["image"]]
 
 
-def test_the_best_scoring_checkpoint_is_kept(tmp_path, monkeypatch):
-    scores = iter([10.0, 30.0, 20.0])
-    monkeypatch.setattr("vlm.train.session.scorer_for_training", lambda *_: lambda model, processor: next(scores))
+def test_a_bad_validation_image_is_found_before_the_first_step(tmp_path):
+    valid = write_conversations(tmp_path / "valid")
+    (tmp_path / "valid" / "3.png").write_bytes((tmp_path / "valid" / "3.png").read_bytes()[:200])
+    with pytest.raises(InputError, match=r"valid/3\.png"):
+        prepare(load_recipe(tiny_recipe(tmp_path), [f"data.valid={valid}"]))
+
+
+def test_the_best_scoring_checkpoint_is_kept_although_its_scoring_was_interrupted(tmp_path, monkeypatch):
+    scores = iter([10.0, None, 30.0, 20.0])
+
+    def score(model, processor):
+        if (value := next(scores)) is None:
+            raise KeyboardInterrupt
+        return value
+
+    monkeypatch.setattr("vlm.train.session.scorer_for_training", lambda *_: score)
+    with pytest.raises(KeyboardInterrupt):
+        train_model(tiny_recipe(tmp_path), ["eval={questions: unused.json, every: 1}"])
     run = train_model(tiny_recipe(tmp_path), ["eval={questions: unused.json, every: 1}"]).output
     best, second = (load_model(folder)[0].state_dict() for folder in (run / "best", run / "checkpoints/step-000002"))
     assert_same_tensors(best, second, rtol=0)
@@ -264,7 +298,7 @@ def test_any_share_of_an_epoch_is_at_least_one_step():
 
 
 def test_a_decay_exemption_that_matches_nothing_is_reported(tmp_path, caplog):
-    prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["train.no_decay=[norm, layernorm]"]))
+    prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["train.no_weight_decay=[norm, layernorm]"]))
     assert "'layernorm' matches no parameter" in caplog.text
     assert "'norm'" not in caplog.text
 

@@ -1,5 +1,6 @@
 """Opens the data set that training would, with every image decoded and no bad row fatal."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,30 +8,28 @@ import numpy as np
 from vlm.check.report import DataReport, FileCount, Lengths
 from vlm.check.samples import describe
 from vlm.checkpoint.compose import sketch
+from vlm.config.load import RecipeLike, load_recipe
 from vlm.config.recipe import Recipe
 from vlm.data.instructions import InstructionDataset
 from vlm.data.processor import Processor
-from vlm.data.text import TextDataset, is_text, open_text
+from vlm.data.text import TextDataset, is_text
 
 
-def check_data(recipe: Recipe, samples: int = 3) -> DataReport:
+def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: int = 3) -> DataReport:
     """Reads every row and decodes every image, on the CPU. No weights are loaded or downloaded."""
+    recipe = load_recipe(recipe, overrides)
     model, text = sketch(recipe.model), is_text(recipe)
     processor = model.processor.for_training(text, new="language" not in model.sources)
     dataset: TextDataset | InstructionDataset
     if text:
         lenient = recipe.replace(data=recipe.data.replace(on_error="skip"))
-        dataset = open_text(lenient, processor, model.config.language.vocabulary)
+        dataset = TextDataset(lenient, processor, model.config.language.vocabulary)
         report = _text_report(recipe, dataset, processor, samples)
     else:
         dataset = InstructionDataset(recipe, processor, decode=True)
         report = _instruction_report(recipe, dataset, processor, samples)
-    limit = model.config.language.length_limit
-    if limit is not None and dataset.longest > limit:
-        error = (
-            f"Samples have up to {dataset.longest} tokens, and this model takes {limit}. Set data.max_length={limit}."
-        )
-        report = replace(report, errors=[*report.errors, error])
+    if fault := model.config.language.length_fault(dataset.longest):
+        report = replace(report, errors=[*report.errors, fault])
     return report
 
 
@@ -46,7 +45,7 @@ def _text_report(recipe: Recipe, dataset: TextDataset, processor: Processor, sam
         steps_per_epoch=dataset.steps_per_epoch,
         steps=recipe.train.total_steps(dataset.steps_per_epoch),
         files=[FileCount(corpus.name, corpus.summary.rows, corpus.summary.documents) for corpus in dataset.corpora],
-        validation_samples=len(dataset.validation),
+        valid_samples=len(dataset.validation),
         samples=[describe(example, processor) for example in dataset.step(1)[:samples]],
     )
 
@@ -77,7 +76,7 @@ def _instruction_report(recipe: Recipe, dataset: InstructionDataset, processor: 
         steps_per_epoch=steps_per_epoch,
         steps=steps_per_epoch and recipe.train.total_steps(steps_per_epoch),
         files=[FileCount(file.rows.name, file.count, int((lengths > 0).sum())) for file, lengths in by_file],
-        validation_samples=len(dataset.validation),
+        valid_samples=len(dataset.validation),
         errors=[dataset.obstacle] if dataset.obstacle else [],
         warnings=warnings,
         lengths=Lengths.of(sound, recipe.data.max_length) if len(sound) else None,

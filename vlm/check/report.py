@@ -66,7 +66,7 @@ class DataReport:
     steps_per_epoch: int
     steps: int
     files: list[FileCount]
-    validation_samples: int
+    valid_samples: int
     errors: list[str] = field(default_factory=list)  # what stops training, even with the bad rows skipped
     warnings: list[str] = field(default_factory=list)
     lengths: Lengths | None = None  # of conversations; windows of text are all alike
@@ -102,11 +102,11 @@ class DataReport:
             figures["max_length"] = f"{self.max_length:,} {cuts if self.tokens_cut else 'cuts nothing'}"
         if self.images:
             figures["Images"] = f"{self.images:,} distinct, {self.shared_images:,} in both training and validation"
-        figures["Validation"] = f"{self.validation_samples:,} samples" if self.validation_samples else "none"
+        figures["Validation"] = f"{self.valid_samples:,} samples" if self.valid_samples else "none"
         figures["Steps"] = f"{self.steps:,}, at {self.steps_per_epoch:,} an epoch"
         return figures
 
-    def to_json(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         names = [each.name for each in fields(self) if each.name != "samples"]
         return {"ok": self.ok, **{name: _plain(getattr(self, name)) for name in names}}
 

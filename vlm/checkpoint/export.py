@@ -14,16 +14,16 @@ from vlm.files import publishing, user_path
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export_model(model: str | Path, folder: str | Path, *, adapter: bool = False, dtype: str = "auto") -> Path:
+def export_model(model: str | Path, out: str | Path, *, adapter: bool = False, dtype: str = "auto") -> Path:
     """Writes a run, a checkpoint or a model of transformers to a new folder, a shard at a time.
 
     LoRA adapters are merged, or with `adapter` written for peft. With `auto`, each tensor keeps its own dtype.
     """
-    target = user_path(folder).resolve()
+    target = user_path(out).resolve()
     if dtype not in DTYPES:
         raise InputError(f"The dtype cannot be {dtype}. {did_you_mean(dtype, DTYPES)}")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Name a new one, or remove it first.")
+        raise InputError(f"{out} exists and is not an empty folder. Name a new one, or remove it first.")
     blueprint = open_model(model)
     if adapter and blueprint.lora is None:
         raise InputError(f"{model} was not trained with train.lora, so it has no adapter. Export it whole.")
@@ -36,7 +36,7 @@ def export_model(model: str | Path, folder: str | Path, *, adapter: bool = False
             else:
                 write_model(scratch, blueprint, merged(blueprint.weights, blueprint.lora), DTYPES[dtype])
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise InputError(f"{folder} cannot be made: {error}. Name a folder that you can write to.") from None
+        raise InputError(f"{out} cannot be made: {error}. Name a folder that you can write to.") from None
     except OSError as error:
-        raise RunError(f"{folder} could not be written: {error}. Make room, or name another folder.") from None
+        raise RunError(f"{out} could not be written: {error}. Make room, or name another folder.") from None
     return target

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Region = tuple[slice, ...]  # a start and a stop for every dimension
@@ -118,6 +119,18 @@ def with_mean_rows(table: LazyTensor, count: int) -> LazyTensor:
 
     added = replace(table, shape=(count - known, width), fetch=lambda region: mean()[region[1]].expand(extent(region)))
     return concatenated([table, added])
+
+
+def with_grid(table: LazyTensor, side: int, new_side: int) -> LazyTensor:
+    """A table that ends in a row for each patch of a square, interpolated to another square. Earlier rows stay."""
+    others, width = table.shape[0] - side**2, table.shape[1]
+
+    def compute() -> Tensor:
+        kept, patches = table.read().float().split([others, side**2])
+        resized = F.interpolate(patches.T.reshape(1, width, side, side), size=new_side, mode="bicubic")
+        return torch.cat([kept, resized.reshape(width, -1).T])
+
+    return computed((others + new_side**2, width), compute)
 
 
 def with_update(weight: LazyTensor, down: LazyTensor, up: LazyTensor, scale: float) -> LazyTensor:

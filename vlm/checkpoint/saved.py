@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
 import zlib
@@ -22,6 +21,7 @@ from vlm.checkpoint.tensor_files import read_json, read_tensors, write_json
 from vlm.console import log
 from vlm.data.processor import Processor
 from vlm.errors import InputError
+from vlm.files import sync
 from vlm.model import part_of
 from vlm.parallel.parameters import Piece
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST, DESCRIPTION, STATE, PROCESSOR = "manifest.json", "model.json", "state.json", "processor"
 STEP_FOLDER = re.compile(r"step-(\d+)")
-MOMENTS = (".exp_avg", ".exp_avg_sq")
+MOMENTS = (".exp_avg", ".exp_avg_sq")  # what AdamW adds to a parameter's name
 OFFSETS_KEY = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint notes each chunk's place in its tensor
 
 Checksums = dict[str, dict[str, int]]
@@ -101,7 +101,12 @@ class Checkpoint:
         fill_pieces(pieces, self.tensors, str(self.folder))
 
     def require_base(self, blueprint: Blueprint) -> None:
-        """Refuses a blueprint whose weights are not the ones that this training started from."""
+        """Refuses a blueprint whose settings or weights are not the ones that this training started from."""
+        if blueprint.config != self.description.config:
+            raise InputError(
+                f"The recipe's model no longer has the settings in {self.folder / DESCRIPTION}. "
+                "Name the model that this run started from, or start again with another output folder."
+            )
         then, now = self.description.origin, blueprint.origin
         for part in sorted({part_of(name) for name in blueprint.weights if name not in self.description.shapes}):
             old, new = then.parts.get(part), now.parts.get(part)
@@ -196,12 +201,9 @@ def gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
     return values
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def require_known_version(folder: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}, and this vlm reads {FORMAT_VERSION}. Upgrade vlm.")
 
 
 def _set_aside(folder: Path) -> Path:
@@ -218,8 +220,7 @@ def _read_manifest(folder: Path) -> tuple[int, Checksums]:
     except (InputError, LookupError, TypeError, ValueError, AttributeError):
         state = "unreadable" if (folder / MANIFEST).exists() else "missing"
         raise DamagedError(folder, f"{MANIFEST} is {state}") from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}, and this vlm reads {FORMAT_VERSION}. Upgrade vlm.")
+    require_known_version(folder, version)
     return step, files
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vlm.checkpoint.description import Conventions, Parts, Reference
 from vlm.checkpoint.huggingface.hub import Repository, open_repository
 from vlm.checkpoint.huggingface.read import read_parts, read_weights
-from vlm.checkpoint.lazy import Weights, with_mean_rows
+from vlm.checkpoint.lazy import Weights, with_grid, with_mean_rows
 from vlm.checkpoint.saved import PROCESSOR, Checkpoint, find_checkpoint
 from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD, drawn, merged, tensor_specs
 from vlm.checkpoint.tensor_files import fingerprint
@@ -79,6 +79,8 @@ def starting_weights(config: ModelConfig, sources: Mapping[str, Pretrained], see
             raise InputError(f"{source.name} has no weights for {name}. {remedy}")
         if name in (EMBEDDING, HEAD) and tensor.shape[0] < spec.shape[0]:
             tensor = with_mean_rows(tensor, spec.shape[0])
+        if name == "vision.position_embedding" and tensor.shape != spec.shape and source.parts.vision and config.vision:
+            tensor = with_grid(tensor, source.parts.vision.grid, config.vision.grid)
         if tensor.shape != spec.shape:
             raise InputError(f"{source.name} has {name} with shape {tensor.shape}, not {spec.shape}. {remedy}")
         weights[name] = tensor

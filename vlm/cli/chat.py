@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 import re
 import sys
 from contextlib import suppress
@@ -44,34 +43,30 @@ def chat(
 
     Example: vlm chat runs/rad --image scan.jpg "Which organ is this?"
     """
-    from vlm.checkpoint import load_model
     from vlm.dialogue import Dialogue, user_turn
     from vlm.generate import Sampling
 
-    if temperature is None:
-        temperature = 1.0 if top_k or top_p < 1 else 0.0
-    if not math.isfinite(temperature + top_p):
-        raise InputError("--temperature and --top-p must be finite numbers.")
     images = image or []
-    question = user_turn(prompt or "", images)  # a bad image is named before any weights load
+    user_turn(prompt or "", images)  # a bad image is named before any weights load
     dialogue = Dialogue(
-        *load_model(model, precision, max_tiles=max_tiles),
+        model,
         system=system,
         max_new_tokens=max_new_tokens,
         sampling=Sampling(temperature, top_k, top_p, seed),
         special_tokens=special_token or (),
+        precision=precision,
+        max_tiles=max_tiles,
     )
     if prompt is None:
         _converse(dialogue, images)
     else:
-        _write(dialogue.ask(question) + "\n")
+        _write(dialogue.ask(prompt, images) + "\n")
         _say_if_cut(dialogue)
 
 
 def _converse(dialogue: Dialogue, images: list[Path]) -> None:
     """Each line of stdin is a message or a command. A person may go on after a mistake; a script stops at it."""
     from vlm.data.images import load_image
-    from vlm.dialogue import user_turn
 
     is_person = sys.stdin.isatty()
     if is_person:
@@ -84,16 +79,17 @@ def _converse(dialogue: Dialogue, images: list[Path]) -> None:
             if command in ("/quit", "/exit"):
                 return
             if command == "/reset":
-                dialogue.history, images = [], []
+                dialogue.reset()
+                images = []
             elif command == "/image":
-                if dialogue.processor.image_token_id is None:
+                if not dialogue.reads_images:
                     raise InputError("This model reads only text. Use one with a vision tower.")
                 load_image(path := user_path(argument.strip().strip("'\"")))
                 images = [*images, path]
             elif re.fullmatch("/[a-z]+", command):
                 raise InputError(f"There is no command {command}. {COMMANDS}")
             elif command:
-                for piece in dialogue.stream(user_turn(line, images)):
+                for piece in dialogue.stream(line, images):
                     _write(piece)
                 _write("\n")
                 _say_if_cut(dialogue)
@@ -114,8 +110,8 @@ def _read_line(is_person: bool) -> str | None:
 
 
 def _say_if_cut(dialogue: Dialogue) -> None:
-    if dialogue.was_cut and dialogue.processor.has_chat_template:
-        log.info(f"The answer was cut at {dialogue.max_new_tokens} tokens. Raise --max-new-tokens for the rest.")
+    if dialogue.was_cut:
+        log.info("The answer was cut short. Raise --max-new-tokens for the rest.")
 
 
 def _write(text: str) -> None:

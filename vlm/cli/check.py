@@ -12,7 +12,9 @@ def check(
     recipe: RecipeName,
     overrides: Overrides = None,
     samples: Annotated[int, typer.Option(min=0, help="How many rows to show with their masks.")] = 3,
-    page: Annotated[Path | None, typer.Option(help="The HTML report. Default: beside the run's folder.")] = None,
+    page: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE", help="The HTML page. Default: beside the run's folder.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Read every row and image of a recipe's data, and show what the model would learn. Exits with 1 on problems.
@@ -26,15 +28,15 @@ def check(
     from vlm.console import log
 
     loaded = load_recipe(recipe, overrides or [])
-    report = check_data(loaded, samples)
+    report = check_data(loaded, samples=samples)
     page = page or Path(f"{Path(loaded.output)}-check.html")
     try:
         write_page(report, page, title=Path(recipe).name)
     except OSError as error:  # the findings still stand
-        log.warning(f"Cannot write {page} ({error.strerror}). Name another file with --page.")
+        log.warning(f"Cannot write {page} ({error.strerror}). Name another file with --report.")
         page = None
     if as_json:
-        json.dump({**report.to_json(), "page": page and str(page)}, sys.stdout)  # streamed, for a million problems
+        json.dump({**report.as_dict(), "report": page and str(page)}, sys.stdout)  # streamed: there may be many
         print()
     else:
         print_report(report)

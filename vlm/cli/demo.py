@@ -10,7 +10,7 @@ from vlm.cli.options import AsJson
 
 def demo(
     offline: Annotated[bool, typer.Option("--offline", help="Train the tiny presets on drawn shapes.")] = False,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the data and the run go.")] = Path("runs/demo"),
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For data and run. Default: in runs/.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Teach SigLIP and SmolLM2 to read handwritten digits, and show held-out accuracy before and after.

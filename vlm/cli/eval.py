@@ -48,7 +48,6 @@ def evaluate(
     """
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("vlm eval starts its own ranks. Run it once, without a launcher, and use --devices.")
-    from vlm.evaluate import Reading
     from vlm.evaluate.run import evaluate_model
 
     result = evaluate_model(
@@ -69,6 +68,10 @@ def evaluate(
         precision=precision,
         batch_size=batch_size,
         devices=devices,
-        reading=Reading(split=split, subset=subset, encoding=encoding, delimiter=delimiter, sheet=sheet),
+        split=split,
+        subset=subset,
+        encoding=encoding,
+        delimiter=delimiter,
+        sheet=sheet,
     )
     print_result(result, as_json)

@@ -17,7 +17,7 @@ from vlm.console import printable
 from vlm.errors import InputError
 
 if TYPE_CHECKING:
-    from vlm.evaluate import Result
+    from vlm.evaluate.result import Result
 
 VALUES_SHOWN = 50
 

@@ -29,10 +29,18 @@ def score(
 
     Example: vlm score new/predictions.jsonl --metric vqa --against old/predictions.jsonl
     """
-    from vlm.evaluate import Reading, score_predictions
+    from vlm.evaluate import score_predictions
 
-    reading = Reading(images, encoding=encoding, delimiter=delimiter, sheet=sheet)
     result = score_predictions(
-        predictions, metric, answers=answers, by=by or (), against=against, report=report, reading=reading
+        predictions,
+        metric,
+        answers=answers,
+        by=by or (),
+        against=against,
+        report=report,
+        images=images,
+        encoding=encoding,
+        delimiter=delimiter,
+        sheet=sheet,
     )
     print_result(result, as_json)

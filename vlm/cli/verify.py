@@ -1,4 +1,6 @@
 import json
+import math
+import os
 from dataclasses import asdict
 from typing import Annotated
 
@@ -17,11 +19,10 @@ def verify(
 
     Example: vlm verify recipe.yaml parallel.dp=2 parallel.tp=2
     """
-    import os
-
     from vlm.train.verify import verify_layout
 
     verdict = verify_layout(recipe, overrides or (), steps=steps)
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(asdict(verdict)) if as_json else verdict)
+        error = verdict.largest_error if math.isfinite(verdict.largest_error) else None  # JSON has no infinity
+        print(json.dumps(asdict(verdict) | {"largest_error": error}) if as_json else verdict)
     raise typer.Exit(0 if verdict.passed else 1)

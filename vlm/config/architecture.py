@@ -74,6 +74,7 @@ class MambaConfig(Section):
     d_conv: PositiveInt = 4
     expand: PositiveInt = 2
     dt_rank: PositiveInt | Literal["auto"] = "auto"
+    """A number, or a sixteenth of the width."""
     dt_min: PositiveFloat = 0.001
     dt_max: PositiveFloat = 0.1
     dt_init: Literal["random", "constant"] = "random"
@@ -250,6 +251,12 @@ class DecoderConfig(Section):
     def length_limit(self) -> int | None:
         """The longest sequence that this model computes correctly, if there is one."""
         return self.max_positions if self.positions == "learned" else self.sliding_window
+
+    def length_fault(self, longest: int) -> str | None:
+        limit = self.length_limit
+        if limit is None or longest <= limit:
+            return None
+        return f"Samples have up to {longest} tokens, and this model takes {limit}. Set data.max_length={limit}."
 
     @model_validator(mode="before")
     @classmethod

@@ -41,7 +41,7 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
         is_shipped = path.resolve() in preset_files("launch").values()
         values = anchor_paths(values, Path.cwd() if is_shipped else path.absolute().parent)
         values["output"] = values.get("output") or f"runs/{path.stem}"
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         _apply(override, values)
     values = {key: value for key, value in values.items() if value is not None}
     values["output"] = anchor_paths(values.get("output", Recipe.model_fields["output"].default), Path.cwd(), "output")
@@ -110,8 +110,9 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         if not isinstance(inner, dict | None):
             raise InputError(f"{override}: {part} has no keys inside it. Give its whole value.")
         section[part] = section = inner or {}
-    section.pop(_REPLACES.get(key, ""), None)
     section[name] = anchor_paths(_parse_value(key, text), Path.cwd(), key)
+    if section[name] or key == "train.warmup_fraction":  # switching one validation off leaves the other on
+        section.pop(_REPLACES.get(key, ""), None)
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from vlm.config.recipe import RANDOM_TOKENS
-from vlm.files import user_path
+from vlm.files import ROW_SUFFIXES, user_path
 
 _MODELS = re.compile(r"model\.(pretrained|tokenizer|(language|vision)(\.base)?)")
 _DATA = re.compile(r"data\.(train|valid|stages\.\d+\.train)(\.\d+(\.path)?)?|eval\.(questions|answers)")
 _PLACES = re.compile(r"output|parallel\.deepspeed|(data|eval)\.(.+\.)?images")
 _HUB_ID = re.compile(r"[\w-]+/[\w.-]+(@[\w./-]+)?")
-_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt|gz|parquet|arrow|xlsx?|model)", re.IGNORECASE)
+_FILE_SUFFIXES = (*ROW_SUFFIXES, ".txt", ".gz", ".xls", ".model")
 
 
 def is_path_key(key: str) -> bool:
@@ -35,7 +35,7 @@ def anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
 def _is_a_name(key: str, text: str, path: Path, folder: Path) -> bool:
     if _DATA.fullmatch(key) and text == RANDOM_TOKENS:
         return True
-    if _PLACES.fullmatch(key) or path.exists() or _FILE_NAME.fullmatch(text):
+    if _PLACES.fullmatch(key) or path.exists() or text.lower().endswith(_FILE_SUFFIXES):
         return False
     if _HUB_ID.fullmatch(text):
         return not (folder / text).parent.is_dir()  # `runs/typo` is a missing folder, not something to download

@@ -57,8 +57,8 @@ class Source(Section):
     """Overrides `data.images`."""
     text_column: str | None = None
     """Overrides `data.text_column`."""
-    split: str = "train"
-    """The split of a hub data set."""
+    split: str | None = None
+    """Of a hub data set, or of a folder of text. Default: train, but validation under `data.valid`."""
     subset: str | None = None
     """The configuration of a hub data set."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -73,8 +73,10 @@ class Source(Section):
 Sources = str | Annotated[list[Source], Field(min_length=1)]
 
 
-def as_sources(sources: Sources | None) -> list[Source]:
-    return [Source(path=sources)] if isinstance(sources, str) else sources or []
+def as_sources(sources: Sources | None, split: str = "train") -> list[Source]:
+    """`split` is for those that name none."""
+    listed = [Source(path=sources)] if isinstance(sources, str) else sources or []
+    return [source.replace(split=source.split or split) for source in listed]
 
 
 class Stage(Section):
@@ -104,7 +106,7 @@ class DataSection(Section):
     on_error: Literal["stop", "skip"] = "stop"
     """Whether a bad row stops the run or is dropped and listed."""
     questions_per_image: PositiveInt | None = None
-    """Keeps up to this many rows with the same image in one step, where they share its computation. Default: 8, or a
+    """Keeps up to this many rows with the same image together, so that they share its computation. Default: 8, or a
     quarter of a smaller batch, so that a step always compares several images."""
     template: Literal["chat", "plain"] = "chat"
     """plain: the images and the answer alone, as captions are in LLaVA's first stage."""
@@ -195,7 +197,7 @@ class TrainSection(Section):
     """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's."""
-    no_decay: list[str] | None = None
+    no_weight_decay: list[str] | None = None
     """Regular expressions for the names of parameters that do not decay. Default: gains and biases."""
     clip: PositiveFloat | None = 1.0
     """The largest gradient norm, or null."""

@@ -4,11 +4,11 @@ from vlm.batch import Dataset
 from vlm.config.recipe import Recipe
 from vlm.data.instructions import open_instructions
 from vlm.data.processor import Processor
-from vlm.data.text import is_text, open_text
+from vlm.data.text import TextDataset, is_text
 
 
 def open_dataset(recipe: Recipe, processor: Processor, vocabulary: int | None = None) -> Dataset:
     """Windows of text or conversations, whichever the data holds. `vocabulary` is the model's."""
     if is_text(recipe):
-        return open_text(recipe, processor, vocabulary or processor.vocab_size)
+        return TextDataset(recipe, processor, vocabulary or processor.vocab_size)
     return open_instructions(recipe, processor)

@@ -39,8 +39,9 @@ class DemoResult:
     next_command: str
 
 
-def run_demo(out: Path, offline: bool = False) -> DemoResult:
+def run_demo(out: Path | None, offline: bool = False) -> DemoResult:
     task = shapes() if offline else _digits_if_possible()
+    out = out or Path(f"runs/demo-{task.name}")
     recipe, questions = _write_task(task, out)
     score = scorer_for_training(EvalSection(questions=str(questions), max_new_tokens=task.longest_answer), recipe.data)
 

@@ -30,8 +30,10 @@ def digits() -> Task:
         samples.append(
             (ink.resize((64, 64), Image.Resampling.BICUBIC), "Which digit is this?", str(data.target[index]))
         )
+    # Digits of 8 × 8 pixels need neither the tower's full resolution nor its later blocks.
+    tower = {"base": "google/siglip-base-patch16-224", "image_size": 96}
     recipe = {
-        "model": {"vision": "google/siglip-base-patch16-224", "language": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "model": {"vision": tower, "vision_layer": 6, "language": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "train": {"epochs": 1, "batch_size": 8},
     }
     return Task("digits", recipe, samples, held_out=200, longest_answer=4)

@@ -62,13 +62,9 @@ def answer(
         # Longest first, so that a lack of memory shows at once.
         groups.sort(key=lambda group: -len(group[-1].example))
         for prompts, size in _batches(groups, decoding.batch_size):
-            # The cache serves an image that has more questions than a batch holds. A trainer's own is put back.
-            trainers_cache, model.feature_cache = model.feature_cache, FeatureCache(FEATURE_BYTES)
-            try:
-                for start in range(0, len(prompts), size):
-                    yield _generate(model, processor, prompts[start : start + size], decoding)
-            finally:
-                model.feature_cache = trainers_cache
+            model.feature_cache = FeatureCache(FEATURE_BYTES)  # for an image with more questions than a batch holds
+            for start in range(0, len(prompts), size):
+                yield _generate(model, processor, prompts[start : start + size], decoding)
 
 
 def _prompt(model: Model, processor: Processor, conversation: Conversation, decoding: Decoding) -> Example:

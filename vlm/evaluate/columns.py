@@ -1,11 +1,8 @@
 """What the columns of question, answer and prediction files mean, in the spellings that benchmarks use."""
 
-import ast
-import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
@@ -14,6 +11,7 @@ from typing import Any
 from vlm.batch import ImageSource
 from vlm.config.recipe import DataSection, Source
 from vlm.data import formats
+from vlm.data.formats.values import as_text, from_cell
 from vlm.data.rows import open_rows, plain_names
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.record import Record
@@ -41,9 +39,6 @@ class Reading:
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | None = None
-
-
-DETECTED = Reading()
 
 
 @dataclass(frozen=True)
@@ -113,27 +108,13 @@ def as_file(image: ImageSource) -> Path:
     return path
 
 
-def text_of(value: Any) -> str:
-    if isinstance(value, dict | list | bytes):
-        raise RowError(f"{value!r:.80} stands where text belongs. Write it as a string.")
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
 def list_of(value: Any) -> list[Any]:
-    """A list, also from a table's cell as JSON, Python or NumPy prints it. Anything else is a list of one."""
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value, parse_float=str)
-        # Python would join NumPy's ['a' 'b'] into one string.
-        quoted = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", value)
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            whole = ast.literal_eval(value.strip())
-            if all(isinstance(item, str) for item in whole):
-                return [ast.literal_eval(item) for item in quoted]
-            return list(whole)
+    """A list, also from a table's cell. Anything else is a list of one."""
+    if isinstance(parsed := from_cell(value), list):
+        return parsed
     if isinstance(value, str) and re.match(r"""\s*\[\s*["'“]""", value):
         raise RowError(f"{value!r:.80} begins like a list but cannot be read as one. Write it as JSON.")
-    return value if isinstance(value, list) else [value]
+    return [value]
 
 
 def _id(fields: Fields) -> str | int | None:
@@ -158,7 +139,7 @@ def _choices(fields: Fields) -> tuple[str, ...]:
     else:
         last = _option_columns(fields)[-1:]
         options = [fields.get(letter) for letter in ascii_lowercase if letter <= last]
-    texts = ["" if option is None else text_of(option) for option in options]
+    texts = ["" if option is None else as_text(option) for option in options]
     while texts and not texts[-1].strip():
         texts.pop()
     if len(texts) > len(ascii_uppercase):
@@ -177,7 +158,7 @@ def _answers(fields: Fields, name: str, choices: tuple[str, ...]) -> tuple[str, 
     # In a column of single answers, [2010, 2011] is one of ChartQA's answers and no list.
     items = list_of(value) if name.endswith("s") or isinstance(value, list) else [value]
     texts = [
-        text_of(item.get("answer", item) if isinstance(item, dict) else item) for item in items if item is not None
+        as_text(item.get("answer", item) if isinstance(item, dict) else item) for item in items if item is not None
     ]
     letters = {str(index): letter for index, letter in enumerate(ascii_uppercase[: len(choices)])}
     # ScienceQA gives the option's index. In a table that is text like any other, and an option's own text wins.

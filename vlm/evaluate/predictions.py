@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vlm.data.formats.values import as_text
 from vlm.data.images import image_source
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.columns import (
-    DETECTED,
     IMAGES,
     REFERENCES,
     Reading,
@@ -16,7 +16,6 @@ from vlm.evaluate.columns import (
     id_problems,
     list_of,
     read_rows,
-    text_of,
 )
 from vlm.evaluate.metrics import find_metric
 from vlm.evaluate.record import Record
@@ -35,14 +34,18 @@ def score_predictions(
     by: Sequence[str] = (),
     against: str | Path | None = None,
     report: str | Path | None = None,
-    reading: Reading = DETECTED,
+    images: str | Path | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    sheet: str | None = None,
 ) -> Result:
     """Scores rows of `prediction` and `answers`, or predictions whose references are in the file `answers`.
 
     `by` names columns to break the score down by, `against` other predictions for the same questions to compare
-    with, and `report` an HTML file to write.
+    with, and `report` an HTML file to write, with thumbnails from the folder `images`.
     """
     find_metric(metric)
+    reading = Reading(images, encoding=encoding, delimiter=delimiter, sheet=sheet)
     records, problems = read_predictions(predictions, answers, reading)
     judged = judge(records, metric)
     result = Result.of(judged, by, problems)
@@ -99,7 +102,7 @@ def _record(row: Row, column: str) -> Record:
         # A table holds a blank where the failed question's prediction was null.
         if fields.get("error") and not fields.get(column):
             raise RowError(str(fields["error"]))
-        return replace(record, prediction=text_of(fields[column]) if column in fields else None)
+        return replace(record, prediction=as_text(fields[column]) if column in fields else None)
     except RowError as error:
         return replace(record, error=str(error))
 

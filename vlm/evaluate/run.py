@@ -14,7 +14,7 @@ from vlm.evaluate import folder as files
 from vlm.evaluate.answerer import Answerer, Settings
 from vlm.evaluate.answering import BATCH_SIZE, Decoding
 from vlm.evaluate.benchmark import Benchmark, load_benchmark
-from vlm.evaluate.columns import DETECTED, Reading
+from vlm.evaluate.columns import Reading
 from vlm.evaluate.control import with_wrong_images
 from vlm.evaluate.journal import Answer, Journal
 from vlm.evaluate.metrics import find_metric
@@ -46,7 +46,11 @@ def evaluate_model(
     precision: str = "auto",
     batch_size: int = BATCH_SIZE,
     devices: int | None = None,
-    reading: Reading = DETECTED,
+    split: str = "test",
+    subset: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    sheet: str | None = None,
 ) -> Result:
     """Answers greedily, scores, and writes the results to `out`. Called again after an interruption, it resumes.
 
@@ -60,7 +64,7 @@ def evaluate_model(
     settings = Settings(
         str(model), precision, max_tiles, Decoding(plan.max_new_tokens, tuple(special_tokens), batch_size)
     )
-    reading = reading if images is None else replace(reading, images=images)
+    reading = Reading(images, split, subset, encoding, delimiter, sheet)
     asked, problems = read_questions(questions, reading, answers, limit, plan.suffix)
 
     records = [question.record for question in asked]

@@ -36,13 +36,10 @@ def scorer_for_training(section: EvalSection, data: DataSection) -> Callable[[Mo
     conversations = {str(index): each.conversation for index, each in enumerate(questions) if not each.record.error}
 
     def score(model: Model, processor: Processor) -> float:
-        answered, was_training = list(records), model.training
-        try:
-            for batch in answer(model, processor, conversations, decoding):
-                for key, (text, _, error) in batch.items():
-                    answered[int(key)] = replace(records[int(key)], prediction=text, error=error)
-        finally:
-            model.train(was_training)
+        answered = list(records)
+        for batch in answer(model.eval(), processor, conversations, decoding):
+            for key, (text, _, error) in batch.items():
+                answered[int(key)] = replace(records[int(key)], prediction=text, error=error)
         judged = judge(answered, section.metric)
         report_problems([problem for problem in judged.problems if problem not in known])
         return judged.figures()["score"]

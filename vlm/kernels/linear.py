@@ -1,16 +1,27 @@
 """Matrix products.
 
 PyTorch gives fp32 products on an x86 CPU to MKL, which runs at under half speed on AMD processors. oneDNN ships in
-the same wheel and does not mind the vendor.
+the same wheel and does not mind the vendor, but on Intel's it is the slower of the two.
 """
 
+import platform
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+def _is_amd() -> bool:
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return "AuthenticAMD" in file.read(200)
+    except OSError:
+        return "AuthenticAMD" in platform.processor()
+
+
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and _is_amd()
 _SMALLEST_PRODUCT = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
 
 
@@ -27,7 +38,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _suits_onednn(x: Tensor, columns: int) -> bool:
-    eager_cpu = _HAS_ONEDNN and x.is_cpu and not torch.compiler.is_compiling()
+    eager_cpu = _PREFERS_ONEDNN and x.is_cpu and not torch.compiler.is_compiling()
     return eager_cpu and x.dtype == torch.float32 and x.dim() > 1 and x.numel() * columns >= _SMALLEST_PRODUCT
 
 

@@ -36,12 +36,13 @@ def meet(patience: timedelta = TIME_TO_START) -> "Store":
         if unset := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
             raise InputError(f"RANK and WORLD_SIZE are set, but {unset[0]} is not. Set it too, or unset them.")
         try:
-            store, _, _ = next(dist.rendezvous("env://", timeout=patience))
+            store, rank, ranks = next(dist.rendezvous("env://", timeout=patience))
         except dist.DistError as error:
             place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
             raise RunError(f"The ranks cannot meet at {place} ({error}). Check MASTER_ADDR and MASTER_PORT.") from None
-        # torchrun's store outlives the ranks that it restarts.
-        _store = dist.PrefixStore(f"vlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        # torchrun's store outlives the ranks that it restarts, and its count of restarts differs from node to node.
+        attempt = store.add(f"vlm/{ranks}/starts of {rank}", 1)
+        _store = dist.PrefixStore(f"vlm/{ranks}/{attempt}", store)
     return _store
 
 

@@ -34,7 +34,6 @@ class Linear(Layer):
         init: Init,
         *,
         bias: bool = False,
-        bias_init: Init = zeros,
         tp: TensorParallel = ALONE,
         split: Literal["outputs", "inputs"] | None = None,
         unit: int = 1,
@@ -48,7 +47,7 @@ class Linear(Layer):
         dimension = {"outputs": 0, "inputs": 1, None: None}[split]
         self.declare("weight", Spec((outputs, inputs), init, dimension, unit, decays=True))
         if bias:
-            self.declare("bias", Spec((outputs,), bias_init, 0 if split == "outputs" else None, unit))
+            self.declare("bias", Spec((outputs,), zeros, 0 if split == "outputs" else None, unit))
         else:
             self.bias = None
 

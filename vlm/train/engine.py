@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from vlm.checkpoint.specs import EMBEDDING
 from vlm.config.recipe import Recipe
 from vlm.data.loader import Step
 from vlm.model import Model
@@ -15,7 +16,7 @@ from vlm.parallel.parameters import FSDP_DIMENSION, Declared, Piece, declared
 from vlm.parallel.world import World
 from vlm.train.objective import Objective
 from vlm.train.optimizer import AdamW, clip_scale, local_gradient
-from vlm.train.pipeline import TIED_WEIGHT, Pipeline
+from vlm.train.pipeline import Pipeline
 from vlm.train.sharding import shard
 
 
@@ -129,12 +130,12 @@ class TorchEngine:
         copies_along = ["replicate"]
         copies_along += [] if each.is_fsdp_sharded else [FSDP_DIMENSION]
         copies_along += ["tp"] if each.spec.split is None else []
-        copies_along += ["pp"] if name == TIED_WEIGHT else []
+        copies_along += ["pp"] if name == EMBEDDING else []
         return not any(world.rank_along(dimension) for dimension in copies_along)
 
 
 def _sum_of_squares(tensors: list[Tensor], world: World) -> Tensor:
     # A CPU adds up a large tensor's squares one by one, which in fp32 is off in the fourth digit.
-    dtype = torch.float64 if world.device.type == "cpu" else torch.float32
+    dtype = torch.float64 if any(tensor.is_cpu for tensor in tensors) else torch.float32
     norms = torch._foreach_norm(tensors, 2, dtype) if tensors else [torch.zeros(())]
     return torch.stack([norm.to(world.device) for norm in norms]).square().sum().float()

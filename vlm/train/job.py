@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from vlm.batch import Dataset
+from vlm.checkpoint import resolve_precision
 from vlm.checkpoint.blueprint import Blueprint, resolve_model
 from vlm.config.architecture import DecoderConfig
 from vlm.config.recipe import ParallelSection, Recipe, TrainSection
@@ -46,11 +47,8 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
 
     processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
     dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)
-    limit = blueprint.config.language.length_limit
-    if limit is not None and dataset.longest > limit:
-        raise InputError(
-            f"Samples have up to {dataset.longest} tokens, and this model takes {limit}. Set data.max_length={limit}."
-        )
+    if fault := blueprint.config.language.length_fault(dataset.longest):
+        raise InputError(fault)
     return Job(recipe, replace(blueprint, processor=processor), dataset)
 
 
@@ -85,19 +83,19 @@ def _check_parameters(train: TrainSection, model: Model) -> None:
     if not any(model.count_parameters(trainable=True).values()):
         raise InputError(f"train.freeze={train.freeze} leaves nothing to train. Freeze less, or use LoRA.")
     names = [name for name, _ in model.named_parameters()]
-    for pattern in train.no_decay or ():
+    for pattern in train.no_weight_decay or ():
         try:
             expression = re.compile(pattern)
         except re.error as error:
-            raise InputError(f"train.no_decay: {pattern!r} is not a regular expression ({error}).") from None
+            raise InputError(f"train.no_weight_decay: {pattern!r} is not a regular expression ({error}).") from None
         if not any(map(expression.search, names)):
-            log.warning(f"train.no_decay: {pattern!r} matches no parameter. Names are like {names[-1]}.")
+            log.warning(f"train.no_weight_decay: {pattern!r} matches no parameter. Names are like {names[-1]}.")
 
 
 def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:
     train = recipe.train
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    precision = train.precision if train.precision != "auto" else "bf16" if has_bf16 else "fp32"
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    precision = resolve_precision("auto", device) if train.precision == "auto" else train.precision
     if precision == "fp32" and train.optimizer_state == "bf16":
         raise InputError("train.optimizer_state=bf16 needs train.precision=bf16 or fp8, and this run is in fp32.")
     if precision == "fp8" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):

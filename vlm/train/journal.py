@@ -1,8 +1,9 @@
 """Where a run's rows of metrics go. Only the leader writes."""
 
 from vlm.console import log
+from vlm.files import sync
 from vlm.train.job import Job
-from vlm.train.metrics import Row, append_row, forget_after, plot_losses, read_rows, sync
+from vlm.train.metrics import Row, append_row, forget_after, plot_losses, read_rows
 from vlm.train.run_folder import RunFolder
 from vlm.train.trackers import start_trackers
 

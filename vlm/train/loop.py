@@ -29,8 +29,14 @@ def train_steps(trainer: Trainer, journal: Journal, saver: Saver, done: int, sig
         journal.sync()
         saver.save(number)
 
+    def score_if_due(number: int) -> None:
+        if scoring and number and is_due(number, scoring.every or train.checkpoint_every):
+            save(number)
+            saver.keep_if_best()
+
     with progress("Training", last, done) as advance:
         reporter = Reporter(journal.write, advance)
+        score_if_due(done)  # the last job may have ended between saving and scoring
         for number in range(done + 1, last + 1):
             start = Moment(world.device)
             step, fault = _load(trainer, number)
@@ -46,9 +52,7 @@ def train_steps(trainer: Trainer, journal: Journal, saver: Saver, done: int, sig
                 reporter.flush(trainer.validation_loss())
             if is_due(number, train.checkpoint_every):
                 save(number)
-            if scoring and is_due(number, scoring.every or train.checkpoint_every):
-                save(number)
-                saver.keep_if_best()
+            score_if_due(number)
     return True
 
 
@@ -63,5 +67,6 @@ def _load(trainer: Trainer, number: int) -> tuple[Step, InputError | None]:
 def _explain_stop(reason: InputError | int, done: int) -> None:
     saved = f"Step {done} is saved, and the same command carries on from it." if done else "Nothing was trained yet."
     if isinstance(reason, InputError):
-        raise InputError(f"{reason}\n{saved} `vlm check` finds all such rows, and data.on_error=skip drops them.")
+        remedy = "`vlm check` finds all such rows, and `data.on_error=skip train.allow_changes=true` drops them."
+        raise InputError(f"{reason}\n{saved} {remedy}")
     log.warning(f"Stopping for {signal.Signals(reason).name}. {saved}")

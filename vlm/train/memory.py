@@ -1,7 +1,9 @@
 """Chooses the size of a micro-batch, and whether to recompute, from the memory at hand."""
 
+import ctypes
 import math
 import os
+import platform
 from dataclasses import dataclass
 
 import psutil
@@ -15,6 +17,7 @@ from vlm.parallel.world import World
 from vlm.train.job import Job
 from vlm.train.sharding import compute_dtype
 
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 GIB = 1 << 30
 # Tokens beyond which a larger micro-batch is hardly faster.
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -75,10 +78,15 @@ def caches_features(job: Job, model: Model, world: World) -> bool:
     return model.vision is not None and not model.trains_tower and repeats and job.recipe.train.feature_cache_gib > 0
 
 
-def avoid_fragmentation(device: torch.device) -> None:
-    """Micro-batches of ever new lengths leave gaps between allocations, unless segments can grow."""
+def tune_allocator(device: torch.device) -> None:
+    """Suits the allocator to steps that free and take the same memory again and again, in ever new lengths."""
     if device.type == "cuda" and os.environ.keys().isdisjoint({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or gaps grow between allocations
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # It would hand every large tensor back to the system, and the next step would fault each page in anew.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def capacity(world: World) -> float:
@@ -115,7 +123,8 @@ def _activation_bytes(job: Job, model: Model, recompute: bool) -> float:
     decoder = config.language
     mixer = 16 * decoder.width if set(decoder.mixers) != {"a"} else 4 * decoder.heads * decoder.head_width
     kept = 4 * decoder.width + (mixer + 3.5 * decoder.mlp_width) / tp
-    if not any(weight.requires_grad for weight in model.language.blocks.parameters()):
+    always_keeps_inputs = job.recipe.parallel.engine == "deepspeed" and job.recipe.parallel.zero == 3
+    if not always_keeps_inputs and not any(weight.requires_grad for weight in model.language.blocks.parameters()):
         kept -= 2 * decoder.width + decoder.mlp_width / tp  # only a weight's gradient needs a product's input
     stacks = [(len(model.stage.blocks), decoder.width, kept, 1.0)]
     if model.vision is not None:

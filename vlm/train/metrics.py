@@ -1,7 +1,6 @@
 """`metrics.jsonl` and its plot."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,6 @@ def forget_after(path: Path, step: int) -> None:
 def append_row(path: Path, row: Row) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(row) + "\n")
-
-
-def sync(path: Path) -> None:
-    with path.open("a") as file:
-        os.fsync(file.fileno())
 
 
 def plot_losses(rows: list[Row], path: Path) -> None:

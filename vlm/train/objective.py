@@ -15,10 +15,10 @@ class Objective(nn.Module):
         self.model, self.device, self.label_smoothing = model, device, label_smoothing
         self.step = Step([], 0, 0)
 
-    def forward(self, stream: Tensor | None = None, *, index: int | Tensor) -> Tensor:
+    def forward(self, stream: Tensor | None = None, *, index: int) -> Tensor:
         """On the last stage, (1,): a micro-batch's share of the mean over the whole step's targets."""
         stage = self.model.stage
-        batch = self.step.batches[int(index)].to(self.device)
+        batch = self.step.batches[index].to(self.device)
         smoothing = self.label_smoothing if torch.is_grad_enabled() else 0.0
         output = self.model(batch, None if stage.first else stream, smoothing)
         return output.view(1) / max(self.step.targets, 1) if stage.last else output

@@ -6,22 +6,21 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from vlm.checkpoint.saved import MOMENTS
 from vlm.config.recipe import TrainSection
 from vlm.kernels.adamw import adamw_step
 from vlm.model import part_of
 from vlm.parallel.parameters import Declared, Piece, Spec, local
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def rate_and_decay(name: str, spec: Spec, train: TrainSection) -> tuple[float, float]:
     """A parameter's peak rate and weight decay, under a resolved recipe."""
     rate = {"language": train.lr, "projector": train.projector_lr, "vision": train.vision_lr}[part_of(name)]
     assert rate is not None
-    if train.no_decay is None:
+    if train.no_weight_decay is None:
         decays = spec.decays
     else:
-        decays = not spec.full_precision and not any(re.search(pattern, name) for pattern in train.no_decay)
+        decays = not spec.full_precision and not any(re.search(pattern, name) for pattern in train.no_weight_decay)
     if spec.rate is None or not rate:
         return rate, train.weight_decay * decays
     # Unit-scaled weights shrink by `weight_decay` in a step at the peak, whatever their rate.
@@ -64,7 +63,7 @@ class AdamW:
 
     def pieces(self) -> dict[str, Piece]:
         return {
-            f"{name}.{suffix}": self._parameters[name].piece(moment)
+            name + suffix: self._parameters[name].piece(moment)
             for name, moments in self._moments.items()
             for suffix, moment in zip(MOMENTS, moments, strict=True)
         }

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
+from vlm.checkpoint.specs import EMBEDDING
 from vlm.config.recipe import Recipe
 from vlm.parallel.world import World
 from vlm.train.objective import Objective
 from vlm.train.optimizer import local_gradient
 from vlm.train.sharding import compute_dtype
 
-TIED_WEIGHT = "language.embedding.weight"
-
 
 class Pipeline:
     def __init__(self, objective: Objective, recipe: Recipe, world: World) -> None:
         self._objective, self._world = objective, world
+        objective.register_forward_pre_hook(_index_as_number, prepend=True, with_kwargs=True)
         self._kind = {"1f1b": Schedule1F1B, "afab": ScheduleGPipe}[recipe.parallel.schedule]
         config = objective.model.config.language
         self._dtype = torch.float32 if config.residual_in_fp32 else compute_dtype(recipe)
@@ -42,7 +42,7 @@ class Pipeline:
 
     def sum_tied_gradients(self) -> None:
         """The first and the last stage each hold a tied embedding. Equal gradients keep the two equal."""
-        weight = dict(self._objective.model.named_parameters()).get(TIED_WEIGHT)
+        weight = dict(self._objective.model.named_parameters()).get(EMBEDDING)
         if self._ends is not None and weight is not None and weight.requires_grad:
             dist.all_reduce(local_gradient(weight), group=self._ends)
 
@@ -64,3 +64,8 @@ class Pipeline:
         if not backward:
             return ScheduleGPipe(stage, count)
         return self._kind(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+
+
+def _index_as_number(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """FSDP would move a tensor to the GPU, and reading it there would wait for all that is queued."""
+    return args, {**kwargs, "index": int(kwargs["index"])}

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from vlm.config.recipe import Recipe
 from vlm.console import log, quiet
-from vlm.parallel.cluster import launched_as, meet
+from vlm.parallel.cluster import TIME_TO_START, launched_as, meet
 from vlm.parallel.launch import launch, naming_rank
 from vlm.parallel.world import World, joined
 from vlm.train.job import Job, prepare
@@ -46,5 +46,7 @@ def _launched_rank(work: Callable[[Job, World], T], recipe: Recipe, rank: int, r
 def _own_rank(work: Callable[[Job, World], T], recipe: Recipe, rendezvous: Path) -> T:
     with quiet():  # the parent has filled the caches and said what there was to say
         job = prepare(recipe)
-    with joined(recipe.parallel, dist.FileStore(str(rendezvous), int(os.environ["WORLD_SIZE"]))) as world:
+    store = dist.FileStore(str(rendezvous), int(os.environ["WORLD_SIZE"]))
+    store.set_timeout(TIME_TO_START)  # NCCL meets through it in the first step, when other ranks may be compiling
+    with joined(recipe.parallel, store) as world:
         return work(job, world)

@@ -6,27 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlm.checkpoint.saved import first_whole
+from vlm.checkpoint.saved import FORMAT_VERSION, first_whole, require_known_version
+from vlm.config.changes import FIXED, any_under, compare_recipes
 from vlm.config.load import load_recipe
-from vlm.config.recipe import Recipe
 from vlm.console import log
 from vlm.errors import InputError, RunError
 from vlm.files import write_text
 from vlm.train.job import Job
 from vlm.train.metrics import Row, read_rows
 
-# Keys, and whole sections, that change how a run is computed or watched, but not what it computes.
-HARMLESS = (
-    *("output", "parallel", "eval", "data.workers", "train.allow_changes", "train.trackers"),
-    *("train.share_prefix", "train.token_budget", "train.recompute", "train.compile", "train.feature_cache_gib"),
-    *("train.valid_every", "train.valid_samples", "train.checkpoint_every", "train.keep_checkpoints"),
-)
-# With these changed, the checkpoints would hold the tensors of another model.
-FIXED = ("model", "train.lora", "train.freeze")
 LARGEST_RECORD = 1024  # bytes
 
 
@@ -118,7 +109,10 @@ class RunFolder:
             record = json.loads(self._data_record.read_bytes())
         except (OSError, ValueError):
             return None
-        return record["fingerprint"] if isinstance(record, dict) and set(record) == {"fingerprint"} else None
+        if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+            return None
+        require_known_version(self.path, record["format_version"])
+        return record.get("fingerprint")
 
     def _check_owner(self, job: Job) -> None:
         if (fingerprint := self._recorded_fingerprint()) is None:
@@ -131,14 +125,16 @@ class RunFolder:
         if not has_trained and not has_checkpoint:
             return
         recorded = self._recipe_record if self._recipe_record.exists() else self.recipe
-        changes = _changes(load_recipe(recorded), job.recipe)
+        changes, moved = compare_recipes(load_recipe(recorded), job.recipe)
         choosing_rows = ("model", "data", "train.seed", *(("train",) if job.recipe.data.stages else ()))
-        if fingerprint != job.dataset.fingerprint and not any(_is_under(key, choosing_rows) for key in changes):
+        if fingerprint != job.dataset.fingerprint and not any_under(changes, choosing_rows):
             changes["data"] = "the content of the data files changed"
         if not changes:
+            if moved:
+                log.info(f"The run has moved, with {', '.join(moved)}.")
             return
         described = f"{self.path} holds a run that was trained differently: {'; '.join(changes.values())}."
-        if any(_is_under(key, FIXED) for key in changes):
+        if any_under(changes, FIXED):
             raise InputError(f"{described} Set another output.")
         if self.model.exists() and not has_checkpoint:
             raise InputError(
@@ -153,31 +149,12 @@ class RunFolder:
         shutil.copy(recorded, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
 
     def _record(self, job: Job) -> None:
-        write_text(self._data_record, json.dumps({"fingerprint": job.dataset.fingerprint}))
+        record = {"format_version": FORMAT_VERSION, "fingerprint": job.dataset.fingerprint}
+        write_text(self._data_record, json.dumps(record))
         for path in (self._recipe_record, self.recipe):
             job.recipe.replace(train=job.recipe.train.replace(allow_changes=False)).save(path)
         if job.dataset.problems:
             write_text(self.skipped, "".join(json.dumps(asdict(problem)) + "\n" for problem in job.dataset.problems))
             log.info(f"The rows that are left out are listed in {self.skipped}.")
-
-
-def _changes(old: Recipe, new: Recipe) -> dict[str, str]:
-    """A description of each key that would alter the training."""
-    before, after = (dict(_flatten(recipe.model_dump(mode="json"))) for recipe in (old, new))
-    return {
-        key: f"{key} was {before.get(key)} and is now {after.get(key)}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key) and not _is_under(key, HARMLESS)
-    }
-
-
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict):
-        yield key, value
-        return
-    for name, each in value.items():
-        yield from _flatten(each, f"{key}.{name}".lstrip("."))
-
-
-def _is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+        else:
+            self.skipped.unlink(missing_ok=True)

@@ -50,7 +50,10 @@ class Saver:
         """Scores the checkpoint just saved. The leader loads it whole, so that the layout plays no part."""
 
         def judge() -> None:
-            checkpoint, scores = self._newest(), self._folder.scores
+            scores = self._folder.scores
+            if any(row["step"] == self._saved_step for row in read_rows(scores)):
+                return
+            checkpoint = self._newest()
             assert self._scorer is not None
             with quiet():
                 value = self._scorer(*load_model(str(checkpoint.folder), device=self._trainer.world.device))

@@ -19,7 +19,7 @@ from vlm.train.calibration import calibrated_projector
 from vlm.train.compilation import compile_blocks
 from vlm.train.engine import TorchEngine, start_engine
 from vlm.train.job import Job
-from vlm.train.memory import GIB, NEEDS_LESS, MemoryPlan, avoid_fragmentation, caches_features, plan_memory, shrink
+from vlm.train.memory import GIB, NEEDS_LESS, MemoryPlan, caches_features, plan_memory, shrink, tune_allocator
 from vlm.train.schedule import rate_factor
 from vlm.train.stages import plan_stages
 from vlm.vision.feature_cache import FeatureCache
@@ -36,7 +36,7 @@ class Trainer:
         stage = plan_stages(job)[world.rank_along("pp")] if recipe.parallel.pp > 1 else None
         self.model = Model(job.blueprint.config, world.tp, stage, recipe.train.lora)
         self.model.freeze(recipe.train.freeze)
-        avoid_fragmentation(world.device)
+        tune_allocator(world.device)
         # A stored plan may be older than the data, and a pipeline pads every micro-batch to its budget.
         self.plan = plan if plan and plan.token_budget >= job.dataset.longest else plan_memory(job, self.model, world)
         self._choose_fast_paths()

@@ -46,7 +46,7 @@ class Verdict:
 
 def verify_layout(recipe: RecipeLike, overrides: Sequence[str] = (), *, steps: int = 3) -> Verdict:
     """Trains a few steps in fp32 on the recipe's layout and in one process. Nothing is written."""
-    recipe = load_recipe(recipe, [*overrides, "train.optimizer_state=fp32"])
+    recipe = load_recipe(load_recipe(recipe, overrides), ["train.optimizer_state=fp32"])
     return run_on_ranks(partial(compare, steps=steps), recipe)
 
 

@@ -54,7 +54,7 @@ def translate_optimizer(keys: Keys, steps: int, decoder: dict[str, Any]) -> dict
         "eps": adam.take("adam_eps", PositiveFloat, 1e-8),
         "clip": keys.take("clip_grad", PositiveFloat, None),
         "weight_decay": keys.take("weight_decay", NonNegativeFloat, 0.0),
-        "no_decay": _no_decay(excluded, decoder),
+        "no_weight_decay": _no_weight_decay(excluded, decoder),
     }
 
 
@@ -78,7 +78,7 @@ def _schedule(keys: Keys, steps: int) -> dict[str, Any]:
     return schedule | {"decay": decay, "min_lr": floor, "decay_start": start, "decay_steps": length}
 
 
-def _no_decay(excluded: list[re.Pattern[str]], decoder: dict[str, Any]) -> list[str]:
+def _no_weight_decay(excluded: list[re.Pattern[str]], decoder: dict[str, Any]) -> list[str]:
     """nanotron decays every parameter, gains and biases too, but those whose own names match from the start."""
 
     def is_excluded(name: str) -> bool:
@@ -94,4 +94,4 @@ def _no_decay(excluded: list[re.Pattern[str]], decoder: dict[str, Any]) -> list[
         if blocks:
             index = r"\d+" if len(blocks) == decoder["layers"] else f"({'|'.join(blocks)})"
             ours.append(rf"^language\.blocks\.{index}\.{name}$")
-    return ours
+    return ["|".join(ours)] if ours else []  # as one, since the model need not have every bias

@@ -2,11 +2,15 @@
 
 import ast
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
 from vlm.errors import RowError
 
 Fields = dict[str, Any]
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
 def is_empty(value: Any) -> bool:
@@ -26,11 +30,14 @@ def as_text(value: Any) -> str:
 
 
 def from_cell(value: Any) -> Any:
-    """A table's cell holds a list or a mapping as JSON, or as pandas prints it."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+    """A table's cell holds a list or a mapping as JSON, or as Python or NumPy prints it."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, parse_float=str)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        whole = ast.literal_eval(value.strip())
+        if isinstance(whole, list) and all(isinstance(item, str) for item in whole):
+            return [ast.literal_eval(item) for item in _QUOTED.findall(value)]  # Python joins NumPy's ['a' 'b']
+        return whole
     return value

@@ -33,7 +33,7 @@ class Corpus:
     def __init__(self, data: DataSection, processor: Processor) -> None:
         self.data, self.processor = data, processor
         train = [file for source in as_sources(data.train) for file in _open(source, data)]
-        self.files = train + [file for source in as_sources(data.valid) for file in _open(source, data)]
+        self.files = train + [file for source in as_sources(data.valid, "validation") for file in _open(source, data)]
         self.starts = list(accumulate((file.count for file in self.files), initial=0))
         self.train_files, self.first_valid = len(train), self.starts[len(train)]
 

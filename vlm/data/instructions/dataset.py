@@ -48,7 +48,10 @@ class InstructionDataset:
         self.train_rows, self.valid_rows = self._split()
         self.longest = int(self.survey.rows["length"].max())
         # Shuffled, so that its first rows are a fair sample.
-        self.validation = Examples(self.corpus, np.random.default_rng(0).permutation(self.valid_rows))
+        shuffled = np.random.default_rng(0).permutation(self.valid_rows)
+        self.validation = Examples(self.corpus, shuffled)
+        if not decode and len(shuffled):  # a bad image would end the run in its first validation, with nothing saved
+            decode_images(self.corpus, self.survey, shuffled[: recipe.train.valid_samples])
 
     def step(self, step: int) -> list[Example]:
         return [self.corpus.example(row) for row in self.train_rows[self.sampler.step(step)]]

@@ -12,19 +12,22 @@ from vlm.console import progress
 from vlm.data.images import load_image
 from vlm.data.instructions.corpus import Corpus
 from vlm.data.instructions.survey import Survey, short_hash
-from vlm.data.instructions.workers import cores
 from vlm.data.rows.store import key_of
+from vlm.data.workers import cores
 from vlm.errors import RowError
 from vlm.files import cache_folder, write_text
 
 CHUNK_IMAGES = 512
 
 
-def decode_images(corpus: Corpus, survey: Survey) -> None:
-    """Marks the rows with a bad image as unusable, and adds each image's `content` hash to the survey."""
+def decode_images(corpus: Corpus, survey: Survey, only: np.ndarray | None = None) -> None:
+    """Marks the rows with a bad image as unusable, and adds each image's `content` hash to the survey.
+
+    With `only`, the images of other rows are left alone.
+    """
     rows = survey.images["row"]
     slots = np.arange(len(rows)) - np.searchsorted(rows, rows)  # each image's place in its row
-    wanted = np.flatnonzero(survey.rows["length"][rows] > 0)
+    wanted = np.flatnonzero((survey.rows["length"][rows] > 0) & (only is None or np.isin(rows, only)))
     _, first, distinct = np.unique(survey.images["id"][wanted], return_index=True, return_inverse=True)
     in_order = np.argsort(first)  # of rows, which is kind to disks
     contents, faults = np.zeros(len(first), np.int64), {}

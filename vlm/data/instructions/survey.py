@@ -21,8 +21,8 @@ from vlm.batch import IGNORE_INDEX, ImageSource
 from vlm.console import progress
 from vlm.data.images import as_on_disk, require_file
 from vlm.data.instructions.corpus import Corpus
-from vlm.data.instructions.workers import cores, in_processes
 from vlm.data.rows.store import key_of
+from vlm.data.workers import cores, in_processes
 from vlm.errors import RowError
 from vlm.files import cache_folder, write_text
 

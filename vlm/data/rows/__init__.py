@@ -4,25 +4,24 @@ import re
 from pathlib import Path
 
 from vlm.config.recipe import DataSection, Source
-from vlm.data.rows.encoding import detect_encoding, open_text, reading
+from vlm.data.rows.encoding import reading
 from vlm.data.rows.file import RowFile
 from vlm.data.rows.jsonfiles import is_json, open_json
-from vlm.data.rows.listing import ROW_SUFFIXES, is_hub_id, list_files
+from vlm.data.rows.listing import is_hub_id, list_files
 from vlm.data.rows.names import plain_name, plain_names
 from vlm.data.rows.store import Stored, content_digest, unzipped
 from vlm.data.rows.tables import open_delimited
 from vlm.errors import InputError
+from vlm.files import ROW_SUFFIXES
 
 __all__ = [
     "ROW_SUFFIXES",
     "RowFile",
     "content_digest",
-    "detect_encoding",
     "is_hub_id",
     "list_files",
     "open_file",
     "open_rows",
-    "open_text",
     "plain_name",
     "plain_names",
 ]

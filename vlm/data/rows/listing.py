@@ -7,9 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from vlm.errors import InputError
-from vlm.files import user_path
-
-ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
+from vlm.files import ROW_SUFFIXES, user_path
 
 # What `datasets` and other trainers keep beside the rows.
 _BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}

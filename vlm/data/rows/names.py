@@ -11,10 +11,10 @@ from vlm.errors import RowError
 # Names that mean something to a reader of rows. They tell a table's header from the title above it.
 KNOWN_NAMES = frozenset(
     {
-        *("image", "images", "image_path", "image_url", "file_name", "system", "history", "text", "texts"),
+        *("image", "images", "img", "image_path", "image_url", "file_name", "system", "history", "text", "texts"),
         *("conversations", "conversation", "messages", "role", "content", "from", "value", "human", "user"),
-        *("question", "query", "prompt", "instruction", "input", "question_id", "prediction"),
-        *("answer", "answers", "response", "completion", "output", "caption", "assistant"),
+        *("question", "query", "prompt", "instruction", "input", "problem", "question_id", "prediction"),
+        *("answer", "answers", "response", "completion", "output", "solution", "caption", "assistant"),
     }
 )
 

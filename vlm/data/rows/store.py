@@ -11,12 +11,12 @@ from filelock import FileLock
 from vlm.data.rows.encoding import BLOCK, detect_encoding, is_gzip, open_bytes
 from vlm.files import cache_folder, publishing
 
-VERSION = 1  # of everything cached about rows; raise it when the same file would be read differently
 SMALL = 4 << 20  # bytes; hashing these every time is quick, and does not trust a coarse clock
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(repr((VERSION, *parts)).encode()).hexdigest()[:32]
+    """Runs store such a key as their data's fingerprint, so it must stay the same in later versions."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def cached(name: str, build: Callable[[Path], object]) -> Path:

@@ -4,12 +4,11 @@ from itertools import islice
 
 from vlm.config.recipe import RANDOM_TOKENS, Recipe, as_sources
 from vlm.data.formats import IMAGES, OTHER_IMAGES, QUESTIONS, TURN_LISTS
-from vlm.data.processor import Processor
 from vlm.data.rows import is_hub_id, open_file, open_rows, plain_name
 from vlm.data.text.dataset import TextDataset
 from vlm.data.text.documents import is_plain, local_files
 
-__all__ = ["TextDataset", "is_text", "open_text"]
+__all__ = ["TextDataset", "is_text"]
 
 CONVERSATION_KEYS = {*TURN_LISTS, *QUESTIONS, *IMAGES, *OTHER_IMAGES, "caption"}
 ROWS_LOOKED_AT = 64
@@ -33,8 +32,3 @@ def is_text(recipe: Recipe) -> bool:
     return keys.isdisjoint(CONVERSATION_KEYS) and (
         "text" in keys or not (recipe.model.vision or recipe.model.pretrained)
     )
-
-
-def open_text(recipe: Recipe, processor: Processor, vocabulary: int) -> TextDataset:
-    """Tokenizes what is not in the cache yet, and raises for whatever would stop training later."""
-    return TextDataset(recipe, processor, vocabulary)

@@ -7,7 +7,6 @@ summary.json  what `Summary` holds
 
 import hashlib
 import json
-import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -25,10 +24,10 @@ from vlm.console import log, progress
 from vlm.data.processor import Processor
 from vlm.data.text.documents import Column, PlainFile
 from vlm.data.text.pieces import Encode, Piece, cut_document, encode_pieces, with_special_tokens
+from vlm.data.workers import cores
 from vlm.errors import InputError, Problem, RowError, did_you_mean
 from vlm.files import cache_folder, publishing
 
-VERSION = 1  # raise it when the same text would give other files
 BATCH_CHARACTERS = 1 << 16
 BATCH_PIECES = 512
 MAX_THREADS = 16
@@ -60,7 +59,7 @@ class _Entry(NamedTuple):
 
 def tokenized(parts: Parts, processor: Processor, data: DataSection) -> tuple[Path, Summary]:
     """The first process to ask does the work, while the others wait for it."""
-    settings = (VERSION, processor.fingerprint, processor.start_ids, data.add_eos, data.special_tokens)
+    settings = (processor.fingerprint, processor.start_ids, data.add_eos, data.special_tokens)
     key = (settings, [part.fingerprint for part in parts])
     folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     if (summary := _read_summary(folder)) is None:
@@ -172,8 +171,7 @@ def _batches(entries: Iterator[_Entry]) -> Iterator[list[_Entry]]:
 
 def _in_parallel(work: Callable[[Job], Result], jobs: Iterator[Job]) -> Iterator[Result]:
     """Results in order. `Executor.map` would read all jobs first. Tokenizers release the GIL, so threads do."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, MAX_THREADS)
+    threads = min(cores(), MAX_THREADS)
     running: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:

@@ -1,6 +1,5 @@
 """The steps of text pretraining: stages, each a weighted mixture of shuffled windows."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from vlm.batch import Example
 from vlm.config.recipe import RANDOM_TOKENS, Recipe, Source, Sources, Stage, as_sources
 from vlm.console import log, warn_once
 from vlm.data.processor import Processor
+from vlm.data.rows.store import key_of
 from vlm.data.text.corpus import Corpus, Windows
 from vlm.data.text.order import apportion, shuffled
 from vlm.errors import InputError
@@ -107,14 +107,12 @@ class TextDataset:
         if not windows and train.steps is None:
             raise InputError("Random tokens never run out, so they have no epochs. Set train.steps.")
         self.steps_per_epoch = math.ceil(sum(windows) / train.batch_size) or train.steps or 1
-        self._open_later_stages(data.stages, train.steps or math.ceil(train.epochs * self.steps_per_epoch))
+        self._open_later_stages(data.stages, train.total_steps(self.steps_per_epoch))
 
         self.longest = max(stage.length for stage in self._stages)
         self.corpora = list(self._corpora.values())
         self.problems = [problem for corpus in self.corpora for problem in corpus.problems]
-        self.fingerprint = hashlib.sha256(repr([each.summary.digest for each in self.corpora]).encode()).hexdigest()[
-            :32
-        ]
+        self.fingerprint = key_of(*(each.summary.digest for each in self.corpora))
 
     def step(self, step: int) -> list[Example]:
         stage = next(stage for stage in reversed(self._stages) if stage.start <= step)
@@ -176,7 +174,7 @@ class TextDataset:
         data, limit = self._recipe.data, self._recipe.train.valid_samples
         if data.valid is None and not data.valid_fraction:
             return Selection([])
-        mixture = self._open_sources(data.valid or data.train)
+        mixture = self._open_sources(as_sources(data.valid, "validation") or data.train)
         shares = apportion(limit or 0, list(mixture.values()))
         picks: list[tuple[Windows | RandomTokens, int, int]] = []
         for corpus, share in zip(mixture, shares, strict=True):

@@ -161,7 +161,7 @@ def local_files(source: Source) -> list[Path]:
         return paths
     # A downloaded data set keeps all its splits in one folder, and training on the others would spoil them.
     splits = {path: _split_of(str(path.relative_to(folder))) for path in paths}
-    wanted = _split_of(source.split)
+    wanted = _split_of(source.split or "")
     if wanted is None or wanted not in splits.values():
         return paths
     kept = [path for path in paths if splits[path] in (wanted, None)]

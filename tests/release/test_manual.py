@@ -1,0 +1,153 @@
+"""The manual: its links, its generated page, and its commands and programs, run on tiny models."""
+
+import json
+import multiprocessing
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import vlm
+from docs.recipe_reference import PAGE, render
+from tests.support.ranks import PATIENCE
+from tests.support.recipes import write_conversations
+from vlm.cli import main
+from vlm.config.recipe import Recipe
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FORK = multiprocessing.get_context("fork")
+# Added to the manual's commands, to keep them short.
+SMALLER = {
+    "train": "train.steps=2 train.batch_size=4",
+    "verify": "--steps 1",
+    "chat": "--max-new-tokens 2",
+    "eval": "--max-new-tokens 2",
+    "coord-check": "--widths 128,256,512 --pattern g --steps 2 --seeds 1 --batch-size 4 --length 64",
+}
+NANOTRON = """
+tokens: {sequence_length: 16, train_steps: 2, micro_batch_size: 2}
+model: {model_config: {is_mamba_config: true, d_model: 16, num_hidden_layers: 1, vocab_size: 300}}
+optimizer: {learning_rate_scheduler: {learning_rate: 1e-3}}
+data_stages: [{name: first, start_training_step: 1, data: {dataset: null}}]
+"""
+
+
+def blocks(page, *languages):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return [text for language, text in fenced if language in languages]
+
+
+def commands(page):
+    lines = "".join(blocks(page, "bash", "")).replace("\\\n", " ").splitlines()
+    # Two data-parallel ranks stand for any number.
+    return [re.sub(r"dp=[3-9]", "dp=2", line) for line in lines if line.startswith("vlm ")]
+
+
+def each_page(having):
+    return pytest.mark.parametrize("page", [page for page in PAGES if having(page)], ids=lambda page: page.name)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """The files that the manual speaks of. Folders with the names of hub models hold tiny ones."""
+    folder = tmp_path_factory.mktemp("manual")
+    for name in ("train.json", "half.json", "captions.json", "instructions.json"):
+        write_conversations(folder, [1] * 6, name)
+    rows = [{"image": f"{n}.png", "question": "Which?", "answer": "lung", "answer_type": "open"} for n in range(4)]
+    table = "\n".join(",".join(row) for row in [rows[0].keys(), *(row.values() for row in rows)])
+    asked = [{"image_id": 1, "question_id": 1, "question": "Which?"}]
+    tiny = {"vision": "vit-tiny", "language": {"base": "llama-tiny", "width": 32, "layers": 2, "mlp_width": 32}}
+    files = {
+        "train.csv": table,
+        "test.csv": table,
+        "test.jsonl": "\n".join(map(json.dumps, rows)),
+        "other/predictions.jsonl": "\n".join(json.dumps(row | {"prediction": "liver"}) for row in rows),
+        "v2_OpenEnded_mscoco_val2014_questions.json": json.dumps({"questions": asked}),
+        "v2_mscoco_val2014_annotations.json": json.dumps({"annotations": [asked[0] | {"answers": ["lung"]}]}),
+        "book.txt": "Once upon a time there was a tiny model. " * 200,
+        "recipe.yaml": yaml.safe_dump({"model": tiny, "data": {"train": "train.json"}}),
+        "config_mamba.yaml": NANOTRON,
+        "zero3.json": (ROOT / "launch/cluster/zero3.json").read_text(),
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    (folder / "val2014").mkdir()
+    for name in ("scan.jpg", "val2014/COCO_val2014_000000000001.jpg"):
+        vlm.load_image(folder / "0.png").save(folder / name)
+
+    def trained(name, *overrides):
+        return vlm.train_model(folder / "recipe.yaml", [f"output={folder / name}", "train.steps=1", *overrides]).output
+
+    sighted = trained("runs/rad", "train.lora.rank=2")
+    shutil.copytree(sighted / "checkpoints/step-000001", sighted / "checkpoints/step-000500")
+    text = trained("runs/text", "model.vision=null", f"data.train={folder / 'book.txt'}", "data.max_length=16")
+    for name in ("HuggingFaceTB/SmolVLM-256M-Instruct", "openai/clip-vit-large-patch14-336"):
+        vlm.export_model(sighted, folder / name)
+    for name in ("openai-community/gpt2", "lmsys/vicuna-7b-v1.5"):
+        vlm.export_model(text, folder / name)
+    return folder
+
+
+@pytest.fixture
+def workspace(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+
+
+def exit_code(words):
+    """Of a fork, whose ranks are forked in turn. That spares each command its imports."""
+
+    def command():
+        sys.argv, multiprocessing.get_context = words, lambda method: FORK
+        main()
+
+    process = FORK.Process(target=command)
+    process.start()
+    process.join(PATIENCE)
+    process.kill()
+    return process.exitcode
+
+
+@each_page(commands)
+def test_the_commands_run(page, workspace):
+    for line in commands(page):
+        words = shlex.split(line, comments=True)
+        if words[1] == "train" and words[2].endswith(".yaml"):  # alternatives, which would meet in one folder
+            shutil.rmtree(vlm.load_recipe(words[2]).output, ignore_errors=True)
+        assert exit_code(words + SMALLER.get(words[1], "").split()) == 0, line
+
+
+@each_page(lambda page: blocks(page, "python"))
+def test_the_programs_run(page, workspace):
+    if page.name == "models.md":
+        vlm.export_model("runs/rad", "exported")
+    for program in blocks(page, "python"):
+        exec(compile(program, page, "exec"), {})
+
+
+@each_page(lambda page: blocks(page, "yaml"))
+def test_the_recipes_are_valid(page):
+    for text in blocks(page, "yaml"):
+        Recipe.parse({"model": {"language": "llama-tiny"}, "data": {"train": "a"}} | yaml.safe_load(text), page.name)
+
+
+def test_the_recipe_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == render(), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    for path in re.findall(r"`((?:vlm|tests|benchmarks|launch)/[\w./-]*)`", text):
+        assert (ROOT / path).exists(), path

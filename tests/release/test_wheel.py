@@ -1,0 +1,40 @@
+"""The wheel, away from the checkout. It takes its dependencies from this environment, which spares installing them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+from vlm.config.presets import Kind, preset_files
+
+ROOT = Path(__file__).parents[2]
+LIST_PRESETS = """
+import json, typing
+from vlm.config.presets import Kind, preset_files
+print(json.dumps({kind: [str(path) for path in preset_files(kind).values()] for kind in typing.get_args(Kind)}))
+"""
+
+
+def test_the_wheel_has_every_preset_and_runs_the_demo(tmp_path):
+    site = tmp_path / "site"
+
+    def run(*command):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
+
+    found = json.loads(run(sys.executable, "-c", LIST_PRESETS))
+    for kind in get_args(Kind):
+        assert found[kind] == [str(site / "vlm/presets" / kind / path.name) for path in preset_files(kind).values()]
+    sources = {path.relative_to(ROOT) for path in ROOT.glob("vlm/**/*") if "__pycache__" not in path.parts}
+    assert not [path for path in sources if not (site / path).exists()]
+
+    result = json.loads(run(site / "bin" / "vlm", "demo", "--offline", "--json"))
+    assert result["last_loss"] < result["first_loss"] / 2
+    assert result["before"] < 10 < 90 < result["after"]
