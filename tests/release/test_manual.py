@@ -60,13 +60,14 @@ def prepared(tmp_path_factory):
         write_conversations(folder, [1] * 6, name)
     rows = [{"image": f"{n}.png", "question": "Which?", "answer": "lung", "answer_type": "open"} for n in range(4)]
     table = "\n".join(",".join(row) for row in [rows[0].keys(), *(row.values() for row in rows)])
+    predicted = [row | {"image": f"../{row['image']}", "prediction": "liver"} for row in rows]
     asked = [{"image_id": 1, "question_id": 1, "question": "Which?"}]
     tiny = {"vision": "vit-tiny", "language": {"base": "llama-tiny", "width": 32, "layers": 2, "mlp_width": 32}}
     files = {
         "train.csv": table,
         "test.csv": table,
         "test.jsonl": "\n".join(map(json.dumps, rows)),
-        "other/predictions.jsonl": "\n".join(json.dumps(row | {"prediction": "liver"}) for row in rows),
+        "other/predictions.jsonl": "\n".join(map(json.dumps, predicted)),
         "v2_OpenEnded_mscoco_val2014_questions.json": json.dumps({"questions": asked}),
         "v2_mscoco_val2014_annotations.json": json.dumps({"annotations": [asked[0] | {"answers": ["lung"]}]}),
         "book.txt": "Once upon a time there was a tiny model. " * 200,

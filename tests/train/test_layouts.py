@@ -56,7 +56,8 @@ def verdict_of(recipe, layout, *more):
     ],
 )
 def test_a_layout_trains_like_one_process(tmp_path, kind, layout, more):
-    verdict = verdict_of(tiny_recipe(tmp_path, kind), layout, *more)
+    # At the default ε, Adam turns the rounding of a vanishing gradient into a step, and later gradients drift by 1e-4.
+    verdict = verdict_of(tiny_recipe(tmp_path, kind), layout, "train.eps=1e-6", *more)
     assert verdict.passed, str(verdict)
     assert verdict.largest_error < 1e-4
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST, DESCRIPTION, STATE, PROCESSOR = "manifest.json", "model.json", "state.json", "processor"
 STEP_FOLDER = re.compile(r"step-(\d+)")
-MOMENTS = (".exp_avg", ".exp_avg_sq")  # what AdamW adds to a parameter's name
+MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's, stored under these names below their parameter's
 OFFSETS_KEY = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint notes each chunk's place in its tensor
 
 Checksums = dict[str, dict[str, int]]
@@ -95,7 +95,7 @@ class Checkpoint:
 
     @property
     def weights(self) -> Weights:
-        return {name: tensor for name, tensor in self.tensors.items() if not name.endswith(MOMENTS)}
+        return {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[2] not in MOMENTS}
 
     def load(self, pieces: Mapping[str, Piece]) -> None:
         fill_pieces(pieces, self.tensors, str(self.folder))

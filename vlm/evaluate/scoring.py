@@ -120,7 +120,8 @@ def _label(value: Any) -> str:
 
 def compare(ours: Judged, theirs: Judged) -> Comparison:
     """Both are scored on the same resamples, so what the questions have in common cancels."""
-    our_keys, their_keys = _pairing_keys(ours.records), _pairing_keys(theirs.records)
+    by_id = all(any(record.id is not None for record in each.records) for each in (ours, theirs))
+    our_keys, their_keys = _pairing_keys(ours.records, by_id), _pairing_keys(theirs.records, by_id)
     if our_keys.keys() != their_keys.keys():
         alone = [ours.records[index] for key, index in our_keys.items() if key not in their_keys]
         alone += [theirs.records[index] for key, index in their_keys.items() if key not in our_keys]
@@ -140,12 +141,12 @@ def compare(ours: Judged, theirs: Judged) -> Comparison:
     )
 
 
-def _pairing_keys(records: Sequence[Record]) -> dict[Hashable, int]:
+def _pairing_keys(records: Sequence[Record], by_id: bool) -> dict[Hashable, int]:
     """Rows that nothing tells apart are paired in their order."""
     seen: dict[Hashable, int] = defaultdict(int)
     keys: dict[Hashable, int] = {}
     for index, record in enumerate(records):
-        name = record.question if record.id is None else str(record.id)
+        name = str(record.id) if by_id and record.id is not None else record.question
         seen[key := (name, record.answers)] += 1
         keys[key, seen[key]] = index
     return keys

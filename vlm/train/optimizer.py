@@ -63,7 +63,7 @@ class AdamW:
 
     def pieces(self) -> dict[str, Piece]:
         return {
-            name + suffix: self._parameters[name].piece(moment)
+            f"{name}.{suffix}": self._parameters[name].piece(moment)
             for name, moments in self._moments.items()
             for suffix, moment in zip(MOMENTS, moments, strict=True)
         }

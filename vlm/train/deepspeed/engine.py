@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.checkpoint.saved import MOMENTS
 from vlm.config.recipe import Recipe
 from vlm.data.loader import Step
 from vlm.model import Model
@@ -15,7 +16,6 @@ from vlm.parallel.world import World
 from vlm.train.deepspeed.library import deepspeed
 from vlm.train.deepspeed.sharding import initialize, starting_values
 from vlm.train.objective import Objective
-from vlm.train.optimizer import MOMENTS
 
 
 class DeepSpeedEngine:
