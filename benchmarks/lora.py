@@ -26,24 +26,19 @@ from vlm.train.trainer import Trainer
 NO_HELP = ["data.questions_per_image=1", "train.share_prefix=false", "train.feature_cache_gib=0", "data.workers=0"]
 
 
-def timed(step: Callable[[int], float], steps: int) -> tuple[float, float]:
-    """The first step's loss, and the median CPU time of the steps after it."""
-    first_loss, seconds = step(1), []
+def time_in_turn(sides: dict[str, Callable[[int], float]], steps: int) -> dict[str, tuple[float, float]]:
+    """Each side's first loss, and the median CPU time of its later steps. Taking turns evens out a noisy machine."""
+    first_losses = {name: step(1) for name, step in sides.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(2, steps + 2):
-        start = time.process_time()
-        step(number)
-        seconds.append(time.process_time() - start)
-    return first_loss, statistics.median(seconds)
+        for name, step in sides.items():
+            start = time.process_time()
+            step(number)
+            seconds[name].append(time.process_time() - start)
+    return {name: (first_losses[name], statistics.median(seconds[name])) for name in sides}
 
 
-def ours(job: Job, steps: int) -> tuple[float, float]:
-    with joined(job.recipe.parallel) as world:
-        trainer = Trainer(job, world)
-        with closing(trainer.loader):
-            return timed(lambda number: float(trainer.train(number, trainer.loader.step(number))[0]), steps)
-
-
-def peer(job: Job, steps: int) -> tuple[float, float]:
+def peer(job: Job) -> Callable[[int], float]:
     train, processor, tower = job.recipe.train, job.blueprint.processor, job.blueprint.config.vision
     base = AutoModelForImageTextToText.from_pretrained(job.recipe.model.pretrained, dtype=torch.float32)
     rank, targets = train.lora.rank, r".*text_model.*_proj"
@@ -67,24 +62,31 @@ def peer(job: Job, steps: int) -> tuple[float, float]:
         optimizer.zero_grad()
         return loss.item()
 
-    return timed(step, steps)
+    return step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="conversations with one image each")
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
     if torch.cuda.is_available():
         parser.error("this compares CPU time. Set CUDA_VISIBLE_DEVICES= to hide the GPUs.")
     torch.set_num_threads(1)
     settings = [f"data.train={options.data}", f"train.batch_size={options.batch_size}", *NO_HELP]
     job = prepare(load_recipe("smolvlm-lora", settings))
-    (our_loss, our_seconds), (their_loss, their_seconds) = ours(job, options.steps), peer(job, options.steps)
-    print(f"transformers + peft  {their_seconds:5.1f} s a step, first loss {their_loss:.4f}")
-    print(f"vlm                  {our_seconds:5.1f} s a step, first loss {our_loss:.4f}")
-    print(f"{their_seconds / our_seconds:.2f} times as fast")
+    with joined(job.recipe.parallel) as world:
+        trainer = Trainer(job, world)
+
+        def ours(number: int) -> float:
+            return float(trainer.train(number, trainer.loader.step(number))[0])
+
+        with closing(trainer.loader):
+            results = time_in_turn({"transformers + peft": peer(job), "vlm": ours}, options.steps)
+    for name, (loss, seconds) in results.items():
+        print(f"{name:<20} {seconds:5.1f} s a step, first loss {loss:.4f}")
+    print(f"{results['transformers + peft'][1] / results['vlm'][1]:.2f} times as fast")
 
 
 if __name__ == "__main__":
