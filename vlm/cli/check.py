@@ -17,7 +17,7 @@ def check(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Read every row and image of a recipe's data, and show what the model would learn. Exits with 1 on problems.
+    """Check every row and image of a recipe's data. Shows what the model would learn, and exits with 1 on problems.
 
     Example: vlm check recipe.yaml data.max_length=1024
     """

@@ -27,9 +27,9 @@ def coord_check(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the plot and the table.")] = Path("runs/coord-check"),
     as_json: AsJson = False,
 ) -> None:
-    """Check that activations keep their size as a decoder gets wider.
+    """Check that activations do not change with width. Exits with 1 if they do.
 
-    Exits with 1 if they do not. Example: vlm coord-check dragon-tiny --widths 128,256,512
+    Example: vlm coord-check dragon-tiny --widths 128,256,512
     """
     try:
         numbers = [int(width) for width in widths.split(",")]

@@ -13,7 +13,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="For data and run. Default: in runs/.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Teach SigLIP and SmolLM2 to read handwritten digits, and show held-out accuracy before and after.
+    """Teach SigLIP and SmolLM2 to read handwritten digits. Shows held-out accuracy before and after.
 
     Example: vlm demo --offline --out runs/shapes
     """

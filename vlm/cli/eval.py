@@ -42,7 +42,7 @@ def evaluate(
     delimiter: Delimiter = None,
     sheet: Sheet = None,
 ) -> None:
-    """Answer questions about images, score the answers and write a report. Run it again to resume.
+    """Answer and score questions about images. Writes a report, and resumes if it is run again.
 
     Example: vlm eval runs/rad test.jsonl --metric exact --by answer_type --wrong-images
     """

@@ -15,7 +15,7 @@ def verify(
     steps: Annotated[int, typer.Option(min=1, help="How many steps to compare.")] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Check that a layout gives the loss and every gradient of one process. Exits with 1 if not.
+    """Compare a layout with one process. Exits with 1 if the loss or any gradient differs.
 
     Example: vlm verify recipe.yaml parallel.dp=2 parallel.tp=2
     """
