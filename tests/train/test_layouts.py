@@ -9,6 +9,7 @@ from vlm import load_recipe, verify_layout
 from vlm.parallel.parameters import local
 from vlm.parallel.tensor import TensorParallel
 from vlm.parallel.world import joined
+from vlm.train.engine import TorchEngine
 from vlm.train.job import prepare
 from vlm.train.trainer import Trainer
 
@@ -56,8 +57,7 @@ def verdict_of(recipe, layout, *more):
     ],
 )
 def test_a_layout_trains_like_one_process(tmp_path, kind, layout, more):
-    # At the default ε, Adam turns the rounding of a vanishing gradient into a step, and later gradients drift by 1e-4.
-    verdict = verdict_of(tiny_recipe(tmp_path, kind), layout, "train.eps=1e-6", *more)
+    verdict = verdict_of(tiny_recipe(tmp_path, kind), layout, *more)
     assert verdict.passed, str(verdict)
     assert verdict.largest_error < 1e-4
 
@@ -74,6 +74,13 @@ def test_verify_names_the_parameter_when_an_all_reduce_is_missing(tmp_path, monk
     monkeypatch.setattr(TensorParallel, "on_stream", lambda self, weight: weight)
     verdict = verdict_of(tiny_recipe(tmp_path, "llama"), "tp=2 sequence_parallel=true")
     assert (verdict.passed, verdict.steps, verdict.mismatch) == (False, 1, "language.norm.weight")
+
+
+def test_verify_notices_a_wrong_update_in_the_next_step(tmp_path, monkeypatch):
+    update = TorchEngine.update
+    monkeypatch.setattr(TorchEngine, "update", lambda self, number, factor: update(self, number, 1.01 * factor))
+    verdict = verdict_of(tiny_recipe(tmp_path, "llama"), "tp=2")
+    assert (verdict.passed, verdict.steps) == (False, 2)
 
 
 def test_verify_drops_layers_that_one_process_cannot_hold(tmp_path, monkeypatch):

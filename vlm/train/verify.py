@@ -24,8 +24,6 @@ from vlm.train.ranks import run_on_ranks
 from vlm.train.trainer import Trainer, fill
 
 TOLERANCE = 1e-4
-# Adam turns rounding in tiny gradients into whole steps, so after the first update gradients drift further.
-LATER_TOLERANCE = 2e-3
 FLOOR = 1e-2  # of the global norm, for tensors whose true gradient is zero
 
 
@@ -67,15 +65,21 @@ def compare(job: Job, world: World, steps: int) -> Verdict:
             wanted = ((name, _broadcast(gradients.get(name), shapes[name], world)) for name in reversed(names))
             pieces = trainer.engine.gradients()
             own_errors = {name: _error(pieces.get(name), whole, wanted_norm) for name, whole in wanted}
+            # Adam turns rounding in a vanishing gradient into a whole step, and two right runs would drift apart. So
+            # both update with the layout's gradients, and a wrong update shows in the next step.
+            for name in names:
+                layouts = _assemble(pieces.get(name), shapes[name], world)
+                if reference:
+                    gradients[name].copy_(layouts)
             norm = float(trainer.engine.update(number, trainer.rate_factor(number)))
             if reference:
-                reference.update(number, trainer.rate_factor(number))
+                reference.update(number, trainer.rate_factor(number), norm)
 
             ranks = world.gather(own_errors)
             errors = {name: max(each[name] for each in ranks) for name in own_errors}
             errors |= {"loss": _relative(loss, wanted_loss), "grad_norm": _relative(norm, wanted_norm)}
             for name, error in errors.items():
-                if error > (LATER_TOLERANCE if number > 1 and name != "loss" else TOLERANCE):
+                if error > TOLERANCE:
                     return Verdict(False, number, layers, error, name)
             largest = max(largest, *errors.values())
             log.info(f"Step {number}: loss {loss:.6f} and {wanted_loss:.6f}, norm {norm:.6f} and {wanted_norm:.6f}")
@@ -108,8 +112,8 @@ class _OneProcess:
         self.norm = math.hypot(*(_norm(gradient) for gradient in gradients.values()))
         return gradients
 
-    def update(self, number: int, rate_factor: float) -> None:
-        self._optimizer.step(number, rate_factor, clip_scale(torch.tensor(self.norm), self._train.clip))
+    def update(self, number: int, rate_factor: float, norm: float) -> None:
+        self._optimizer.step(number, rate_factor, clip_scale(torch.tensor(norm), self._train.clip))
 
 
 def _shrunk_to_fit(job: Job, world: World) -> Job:
@@ -132,6 +136,15 @@ def _shrunk_to_fit(job: Job, world: World) -> Job:
 def _broadcast(gradient: Tensor | None, shape: tuple[int, ...], world: World) -> Tensor:
     whole = torch.empty(shape) if gradient is None else gradient.cpu().contiguous()
     dist.broadcast(whole, 0, group=world.hosts)
+    return whole
+
+
+def _assemble(piece: Piece | None, shape: tuple[int, ...], world: World) -> Tensor:
+    """The whole, on the leader. A maximum counts the ranks' copies of one slab once."""
+    whole = torch.full(shape, -math.inf)
+    if piece is not None:
+        whole[piece.region] = piece.tensor.cpu()
+    dist.reduce(whole, 0, dist.ReduceOp.MAX, group=world.hosts)
     return whole
 
 
