@@ -132,7 +132,8 @@ def test_a_run_is_a_start_for_the_next_with_its_adapters_merged(stock, tmp_path)
 
     model = build(second)
     save_step(tmp_path / "two", 1, disturb(model, ["vision", "language"]), second)
-    assert_equal(build(open_model(tmp_path / "two")).logits(batch), model.logits(batch))
+    with torch.no_grad():  # a tower that needs no gradient rounds its GELU differently
+        assert_equal(build(open_model(tmp_path / "two")).logits(batch), model.logits(batch))
 
 
 def test_a_pretraining_run_becomes_the_language_side(tmp_path):
