@@ -15,13 +15,13 @@ from vlm.generate import GREEDY, Sampling, stream
 
 MAX_NEW_TOKENS = 256
 
-Images = AnyImage | Sequence[AnyImage]
+AnyImages = AnyImage | Sequence[AnyImage]
 
 
 def chat(
     model: str | Path,
     prompt: str,
-    images: Images = (),
+    images: AnyImages = (),
     *,
     system: str | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
@@ -48,7 +48,7 @@ def chat(
     return dialogue.ask(prompt, images)
 
 
-def user_turn(text: str, images: Images = ()) -> Turn:
+def user_turn(text: str, images: AnyImages = ()) -> Turn:
     """Text and images, placed as they would be in a training row. An image that cannot be read is refused here."""
     images = [images] if isinstance(images, AnyImage) else images
     if not images:
@@ -83,29 +83,24 @@ class Dialogue:
         self._system, self._special_tokens = system, special_tokens
         self._max_new_tokens, self._sampling = max_new_tokens, sampling
         self._history: list[Turn] = []
-        self._was_cut = False
+        self.was_cut = False  # whether the last answer ran into `max_new_tokens`; a continued text has no end to miss
 
     @property
     def reads_images(self) -> bool:
         return self._processor.image_token_id is not None
 
-    @property
-    def was_cut(self) -> bool:
-        """Whether the last answer ran into `max_new_tokens`. A continued text has no end to miss."""
-        return self._was_cut
-
     def reset(self) -> None:
         """Forgets the turns so far."""
         self._history = []
 
-    def ask(self, prompt: str, images: Images = ()) -> str:
+    def ask(self, prompt: str, images: AnyImages = ()) -> str:
         """The whole answer."""
         answer = ""
         for draft in self._drafts(user_turn(prompt, images)):
             answer = draft
         return answer
 
-    def stream(self, prompt: str, images: Images = ()) -> Iterator[str]:
+    def stream(self, prompt: str, images: AnyImages = ()) -> Iterator[str]:
         """The answer piece by piece. If it is not read to its end, the history stays as it was."""
         shown = draft = ""
         for draft in self._drafts(user_turn(prompt, images)):
@@ -132,7 +127,7 @@ class Dialogue:
             yield answer
         if is_chat:
             self._history += [question, Turn("assistant", (answer,))]
-        self._was_cut = is_chat and len(ids) == self._max_new_tokens
+        self.was_cut = is_chat and len(ids) == self._max_new_tokens
 
     def _prompt(self, question: Turn) -> Example:
         if not self._processor.has_chat_template:

@@ -33,7 +33,9 @@ class Sampling:
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         """(B, vocabulary) -> (B,)."""
-        temperature = float(bool(self.top_k) or self.top_p < 1) if self.temperature is None else self.temperature
+        temperature = self.temperature
+        if temperature is None:
+            temperature = 1.0 if self.top_k or self.top_p < 1 else 0.0
         if temperature == 0:
             return logits.argmax(dim=-1)
         best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))

@@ -13,6 +13,7 @@ import yaml
 
 import vlm
 from docs.recipe_reference import PAGE, render
+from tests.support.jobs import FORK
 from tests.support.ranks import PATIENCE
 from tests.support.recipes import write_conversations
 from vlm.cli import main
@@ -20,7 +21,6 @@ from vlm.config.recipe import Recipe
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FORK = multiprocessing.get_context("fork")
 # Added to the manual's commands, to keep them short.
 SMALLER = {
     "train": "train.steps=2 train.batch_size=4",

@@ -11,13 +11,11 @@ from typing import Any
 from vlm.batch import ImageSource
 from vlm.config.recipe import DataSection, Source
 from vlm.data import formats
-from vlm.data.formats.values import as_text, from_cell
+from vlm.data.formats.values import Fields, as_text, from_cell
 from vlm.data.rows import open_rows, plain_names
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.record import Record
 from vlm.files import cache_folder, publishing, user_path
-
-Fields = dict[str, Any]
 
 IDS = ("question_id", "id", "qid", "pid", "index")
 REFERENCES = ("answers", "answer", "references", "reference", "ground_truth", "gt_answer", "multiple_choice_answer")
@@ -139,7 +137,7 @@ def _choices(fields: Fields) -> tuple[str, ...]:
     else:
         last = _option_columns(fields)[-1:]
         options = [fields.get(letter) for letter in ascii_lowercase if letter <= last]
-    texts = ["" if option is None else as_text(option) for option in options]
+    texts = [as_text(option) for option in options]
     while texts and not texts[-1].strip():
         texts.pop()
     if len(texts) > len(ascii_uppercase):

@@ -50,18 +50,18 @@ class Saver:
         """Scores the checkpoint just saved. The leader loads it whole, so that the layout plays no part."""
 
         def judge() -> None:
-            scores = self._folder.scores
-            if any(row["step"] == self._saved_step for row in read_rows(scores)):
+            earlier = read_rows(self._folder.scores)
+            if any(row["step"] == self._saved_step for row in earlier):
                 return
             checkpoint = self._newest()
             assert self._scorer is not None
             with quiet():
                 value = self._scorer(*load_model(str(checkpoint.folder), device=self._trainer.world.device))
-            is_best = all(value > row["score"] for row in read_rows(scores))
+            is_best = all(value > row["score"] for row in earlier)
             if is_best:
                 consolidate(checkpoint, self._folder.best)
             with self._folder.writing():
-                append_row(scores, {"step": checkpoint.step, "score": value})
+                append_row(self._folder.scores, {"step": checkpoint.step, "score": value})
             log.info(f"Step {checkpoint.step} scores {value:.2f}{', the best so far' if is_best else ''}.")
 
         self._writer.wait()

@@ -12,10 +12,8 @@ from vlm.data.rows.names import plain_name, plain_names
 from vlm.data.rows.store import Stored, content_digest, unzipped
 from vlm.data.rows.tables import open_delimited
 from vlm.errors import InputError
-from vlm.files import ROW_SUFFIXES
 
 __all__ = [
-    "ROW_SUFFIXES",
     "RowFile",
     "content_digest",
     "is_hub_id",

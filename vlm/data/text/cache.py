@@ -22,6 +22,7 @@ from filelock import FileLock
 from vlm.config.recipe import DataSection
 from vlm.console import log, progress
 from vlm.data.processor import Processor
+from vlm.data.rows.store import key_of
 from vlm.data.text.documents import Column, PlainFile
 from vlm.data.text.pieces import Encode, Piece, cut_document, encode_pieces, with_special_tokens
 from vlm.data.workers import cores
@@ -60,8 +61,7 @@ class _Entry(NamedTuple):
 def tokenized(parts: Parts, processor: Processor, data: DataSection) -> tuple[Path, Summary]:
     """The first process to ask does the work, while the others wait for it."""
     settings = (processor.fingerprint, processor.start_ids, data.add_eos, data.special_tokens)
-    key = (settings, [part.fingerprint for part in parts])
-    folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    folder = cache_folder("tokens") / key_of(settings, [part.fingerprint for part in parts])
     if (summary := _read_summary(folder)) is None:
         with FileLock(f"{folder}.lock"):
             if (summary := _read_summary(folder)) is None:

@@ -11,13 +11,13 @@ from typing import cast
 
 from vlm.config.recipe import DataSection, Source
 from vlm.console import warn_once
-from vlm.data.rows import ROW_SUFFIXES, RowFile, content_digest, is_hub_id, list_files, open_file, open_rows, plain_name
+from vlm.data.rows import RowFile, content_digest, is_hub_id, list_files, open_file, open_rows, plain_name
 from vlm.data.rows.encoding import open_bytes, open_text, reading
 from vlm.data.rows.file import Row
 from vlm.data.rows.listing import suffix_of
 from vlm.data.rows.names import KNOWN_NAMES
 from vlm.errors import InputError, RowError, did_you_mean
-from vlm.files import user_path
+from vlm.files import ROW_SUFFIXES, user_path
 
 Document = Iterable[str]  # its text, in chunks; none if it is blank
 
