@@ -1,7 +1,9 @@
-"""Two checks that go through the `vlm train` command itself, on one GPU.
+"""Two checks that go through the `vlm train` command itself.
 
-python -m benchmarks.runs jpeg            vlm-1b from JPEG files on disk, to compare with its row in results.json
-python -m benchmarks.runs quality TEXT    the same 300 steps on a text file in bf16, with bf16 state and in float8
+python -m benchmarks.runs jpeg
+    vlm-1b from JPEG files on disk, to compare with its row in results.json. Needs a GPU.
+python -m benchmarks.runs quality TEXT [key=value ...]
+    The same 300 steps on a text file in bf16, with bf16 state and in float8. Exits with 1 if a loss is off by 1%.
 """
 
 import argparse
@@ -26,13 +28,14 @@ JPEG_STEPS, JPEG_WARM_UP_STEPS = 10, 3
 TEMPLATE_TOKENS = 6  # about what the byte tokenizer's chat template adds to a row
 QUALITY_STEPS = 300
 QUALITY_DECODER = {"width": 1024, "layers": 10, "heads": 16, "kv_heads": 4, "mlp_width": 2816}
-QUALITY_SETTINGS = {"fp32 state": {}, "bf16 state": SETTINGS["bf16"], "float8": {"precision": "fp8"}}
+QUALITY_SETTINGS = {"fp32 state": {"precision": "bf16"}, "bf16 state": SETTINGS["bf16"], "float8": {"precision": "fp8"}}
+FINAL_STEPS, QUALITY_TOLERANCE = 20, 0.01
 
 
-def start_training(recipe: Recipe, folder: Path) -> subprocess.Popen[bytes]:
+def start_training(recipe: Recipe, folder: Path, *overrides: str) -> subprocess.Popen[bytes]:
     folder.mkdir(exist_ok=True)
     recipe.replace(output=str(folder / "run")).save(folder / "recipe.yaml")
-    return subprocess.Popen([sys.executable, "-m", "vlm", "train", str(folder / "recipe.yaml")])
+    return subprocess.Popen([sys.executable, "-m", "vlm", "train", str(folder / "recipe.yaml"), *overrides])
 
 
 def write_photo(path: Path, seed: int) -> None:
@@ -60,14 +63,14 @@ def jpeg_recipe(folder: Path) -> Recipe:
     return recipe.replace(data=data, train=recipe.train.replace(steps=None))
 
 
-def follow(process: subprocess.Popen[bytes], folder: Path, steps: int) -> list[Row]:
+def follow(process: subprocess.Popen[bytes], folder: Path, steps: int, patience: float = 0.01) -> list[Row]:
     """The first rows of a run's metrics, each with the time at which it was seen. Stops the run before it saves."""
     rows: list[Row] = []
     while len(rows) < steps:
         if process.poll():
             raise SystemExit("The run failed.")
         rows += [row | {"seen": time.perf_counter()} for row in read_rows(folder / "run/metrics.jsonl")[len(rows) :]]
-        time.sleep(0.01)
+        time.sleep(patience)
     process.kill()
     process.wait()
     return rows[:steps]
@@ -80,24 +83,30 @@ def jpeg(folder: Path) -> None:
     print(f"vlm-1b from JPEG files: {tokens / seconds:,.0f} tokens/s; by step", [row["seconds"] for row in timed])
 
 
-def quality(folder: Path, text: Path) -> None:
+def quality(folder: Path, text: Path, overrides: list[str]) -> None:
     """The runs differ in precision alone: they start from the same weights and see the same samples."""
     data = {"train": str(text.resolve()), "max_length": 512}
     train = {"steps": QUALITY_STEPS, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30}
-    runs = {
-        name: start_training(Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys), folder / name)
-        for name, keys in QUALITY_SETTINGS.items()
-    }
+    runs, finals = {}, {}
+    for name, keys in QUALITY_SETTINGS.items():
+        recipe = Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys)
+        runs[name] = start_training(recipe, folder / name, *overrides)
     for name, process in runs.items():
-        losses = [row["loss"] for row in follow(process, folder / name, QUALITY_STEPS)]
-        print(f"{name}: first loss {losses[0]:.4f}, last {losses[-1]:.4f}, last 20 steps {mean(losses[-20:]):.4f}")
+        losses = [row["loss"] for row in follow(process, folder / name, QUALITY_STEPS, patience=1)]
+        finals[name] = mean(losses[-FINAL_STEPS:])
+        print(f"{name}: first loss {losses[0]:.4f}, last {losses[-1]:.4f}, last {FINAL_STEPS} {finals[name]:.4f}")
+    changes = {name: final / finals["fp32 state"] - 1 for name, final in finals.items()}
+    print("; ".join(f"{name} {change:+.2%}" for name, change in changes.items()))
+    raise SystemExit(max(map(abs, changes.values())) > QUALITY_TOLERANCE)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     checks = parser.add_subparsers(dest="check", required=True)
     checks.add_parser("jpeg")
-    checks.add_parser("quality").add_argument("text", type=Path)
+    losses = checks.add_parser("quality")
+    losses.add_argument("text", type=Path)
+    losses.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        jpeg(Path(scratch)) if arguments.check == "jpeg" else quality(Path(scratch), arguments.text)
+        jpeg(Path(scratch)) if arguments.check == "jpeg" else quality(Path(scratch), arguments.text, arguments.overrides)

@@ -15,7 +15,7 @@ ALIGNMENT = 16  # of every dimension of a float8 product
 
 
 def float8_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x (..., in) and weight (out, in) -> (..., out). A CPU rounds alike, but multiplies in fp32."""
+    """x (..., in) and weight (out, in) -> (..., out). A CPU rounds alike, but multiplies in x's type."""
     rows = x.flatten(0, -2)
     if all(size % ALIGNMENT == 0 for size in (*rows.shape, weight.shape[0])):
         out = _Float8Linear.apply(rows, weight)
@@ -88,5 +88,5 @@ def _empty_casts(x: Tensor, scale: Tensor, dtype: torch.dtype, transposed: bool)
 def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, short_sums: bool) -> Tensor:
     """a (m, k) and b (n, k) -> (m, n). Sums over channels are short enough for the fast, narrower accumulator."""
     if not a.is_cuda:
-        return (matmul(a.float(), b.float().T) * (a_scale * b_scale)).to(dtype)
+        return matmul(a.to(dtype), b.to(dtype).T) * (a_scale * b_scale)  # bf16 holds float8 and the scales exactly
     return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=dtype, use_fast_accum=short_sums)
