@@ -1,0 +1,79 @@
+"""Compiles our Triton kernels for a GPU that is not there, and prints the shared memory that each needs, as JSON.
+
+python -m tests.support.offline_gpu CAPABILITY CASE ...
+
+It needs a process of its own, since Triton decides on import whether it compiles or interprets.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vlm.kernels.adamw import fused as adamw_kernels
+from vlm.kernels.adamw.reference import Update
+from vlm.kernels.attention import backends, tiles
+from vlm.kernels.float8 import GRADIENTS, VALUES
+from vlm.kernels.float8 import fused as float8_kernels
+from vlm.kernels.loss import fused as loss_kernels
+from vlm.kernels.scan import fused as scan_kernels
+
+TOKENS = 256
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(TOKENS, *shape, dtype=dtype)
+
+
+def attention(head_size, dtype="bfloat16", cap=0):
+    q, k = (empty(heads, int(head_size), dtype=getattr(torch, dtype)) for heads in (8, 2))
+    backend = backends.Triton(empty(dtype=torch.int32), empty(dtype=torch.int32), 0.125, float(cap))
+    backend.backward(q, q, k, k, *backend.forward(q, k, k))
+
+
+def loss():
+    logits, targets = empty(8192), empty(dtype=torch.int64)
+    lse = loss_kernels.statistics(logits, targets, 8000)[0]
+    loss_kernels.to_gradient(logits, targets, 8000, lse, 0.9, 1e-5)
+    loss_kernels.multiply(logits, torch.ones(()))
+
+
+def adamw():
+    adamw_kernels.rounded_update(*[empty(64)] * 4, torch.ones(()), Update.at(1, 1e-4, (0.9, 0.95), 1e-8, 0.1, 0))
+
+
+def float8():
+    for dtype in (VALUES, GRADIENTS):
+        float8_kernels.cast(empty(TOKENS), torch.ones(()), empty(TOKENS, dtype=dtype), empty(TOKENS, dtype=dtype))
+
+
+def scan(state):
+    x, gains, mixing = empty(TOKENS), empty(dtype=torch.float32), empty(int(state), dtype=torch.float32)
+    inputs = x, x, gains, mixing, mixing, mixing, gains, x, empty(dtype=torch.int32)
+    scan_kernels.backward(*scan_kernels.forward(*inputs), *inputs)
+
+
+def pretend(capability):
+    """From here on a launch only compiles, and its kernel is added to the list that this returns."""
+    target, kernels, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+    triton.JITFunction.run = lambda *args, **keys: kernels.append(run(*args, **keys | {"warmup": True}))
+    torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
+    tiling = tiles.tiling
+    tiles.tiling = lambda _, *shape: tiling(torch.device("cuda"), *shape)
+    return kernels
+
+
+if __name__ == "__main__":
+    kernels, needs = pretend(int(sys.argv[1])), {}
+    for case in sys.argv[2:]:
+        name, *arguments = case.split(":")
+        globals()[name](*arguments)
+        needs[case] = {kernel.name: kernel.metadata.shared for kernel in kernels}
+        kernels.clear()
+    print(json.dumps(needs))
