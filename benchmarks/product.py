@@ -1,5 +1,6 @@
 """Our side of the comparison: the trainer, loader and engine of `vlm train`, fed a workload's random samples."""
 
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.workloads import IMAGE_SIZE, IMAGE_TOKENS, TOWER, Sample, Workload
 from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
@@ -85,12 +87,30 @@ def build(workload: Workload, recipe: Recipe, world: World) -> Trainer:
     return Trainer(replace(job, blueprint=blueprint, dataset=dataset), world)
 
 
+def rehearse(workload: Workload, setting: str, world: World) -> float:
+    """The seconds of a small model's first step, which compiles."""
+    trainer = build(workload, recipe_for(workload, setting, small=True), world)
+    with closing(trainer.loader):
+        return time_steps(trainer, steps=1)[0]
+
+
 def time_steps(trainer: Trainer, steps: int) -> list[float]:
     """From the end of one optimizer step to the end of the next. As in `vlm train`, the host may run ahead."""
     ends, results = [Moment(trainer.world.device)], []
-    with closing(trainer.loader):
-        for number in range(1, steps + 1):
-            results.append(trainer.train(number, trainer.loader.step(number)))
-            ends.append(Moment(trainer.world.device))
+    for number in range(1, steps + 1):
+        results.append(trainer.train(number, trainer.loader.step(number)))
+        ends.append(Moment(trainer.world.device))
     assert torch.stack(results).isfinite().all(), f"the losses and gradient norms are {results}"
     return [end.seconds_since(start) for start, end in pairwise(ends)]
+
+
+def profile_step(trainer: Trainer, number: int) -> str:
+    """The kernels of a step, or on a CPU its operators, from the slowest down."""
+    step, on_gpu = trainer.loader.step(number), trainer.world.device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as recorded:
+        trainer.train(number, step).tolist()
+    times = Counter[tuple[str, int]]()
+    for each in recorded.key_averages():
+        times[each.key, each.count] += each.self_device_time_total if on_gpu else each.self_cpu_time_total
+    lines = [f"{time / 1000:8.1f} ms {calls:6} × {name:.100}" for (name, calls), time in times.most_common(40)]
+    return "\n".join([*lines, f"{times.total() / 1000:8.1f} ms in all"])

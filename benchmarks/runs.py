@@ -3,7 +3,7 @@
 python -m benchmarks.runs jpeg
     vlm-1b from JPEG files on disk, to compare with its row in results.json. Needs a GPU.
 python -m benchmarks.runs quality TEXT [key=value ...]
-    The same 300 steps on a text file in bf16, with bf16 state and in float8. Exits with 1 if a loss is off by 1%.
+    The same 300 steps on a text file in bf16 and float8, with fp32 and bf16 state. Exits with 1 if a loss is off by 1%.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
@@ -19,7 +21,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image
 
-from benchmarks.product import SETTINGS, recipe_for
+from benchmarks.product import recipe_for
 from benchmarks.workloads import WORKLOADS
 from vlm.config.recipe import Recipe
 from vlm.train.metrics import Row, read_rows
@@ -28,14 +30,24 @@ JPEG_STEPS, JPEG_WARM_UP_STEPS = 10, 3
 TEMPLATE_TOKENS = 6  # about what the byte tokenizer's chat template adds to a row
 QUALITY_STEPS = 300
 QUALITY_DECODER = {"width": 1024, "layers": 10, "heads": 16, "kv_heads": 4, "mlp_width": 2816}
-QUALITY_SETTINGS = {"fp32 state": {"precision": "bf16"}, "bf16 state": SETTINGS["bf16"], "float8": {"precision": "fp8"}}
+QUALITY_SETTINGS = {  # the others are compared with the first
+    f"{precision} with {state} state": {"precision": precision, "optimizer_state": state}
+    for precision in ("bf16", "fp8")
+    for state in ("fp32", "bf16")
+}
 FINAL_STEPS, QUALITY_TOLERANCE = 20, 0.01
 
 
-def start_training(recipe: Recipe, folder: Path, *overrides: str) -> subprocess.Popen[bytes]:
+@contextmanager
+def training(recipe: Recipe, folder: Path, *overrides: str) -> Iterator[subprocess.Popen[bytes]]:
+    """A run in the background. It is killed at the end, since nobody needs its model."""
     folder.mkdir(exist_ok=True)
     recipe.replace(output=str(folder / "run")).save(folder / "recipe.yaml")
-    return subprocess.Popen([sys.executable, "-m", "vlm", "train", str(folder / "recipe.yaml"), *overrides])
+    with subprocess.Popen([sys.executable, "-m", "vlm", "train", str(folder / "recipe.yaml"), *overrides]) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def write_photo(path: Path, seed: int) -> None:
@@ -64,21 +76,21 @@ def jpeg_recipe(folder: Path) -> Recipe:
 
 
 def follow(process: subprocess.Popen[bytes], folder: Path, steps: int, patience: float = 0.01) -> list[Row]:
-    """The first rows of a run's metrics, each with the time at which it was seen. Stops the run before it saves."""
+    """The first rows of a run's metrics, each with the time at which it was seen."""
     rows: list[Row] = []
     while len(rows) < steps:
-        if process.poll():
-            raise SystemExit("The run failed.")
+        has_ended = process.poll() is not None
         rows += [row | {"seen": time.perf_counter()} for row in read_rows(folder / "run/metrics.jsonl")[len(rows) :]]
+        if has_ended and len(rows) < steps:
+            raise SystemExit(f"The run ended after {len(rows)} of {steps} steps.")
         time.sleep(patience)
-    process.kill()
-    process.wait()
     return rows[:steps]
 
 
 def jpeg(folder: Path) -> None:
     """Times by the wall clock, so that all the waiting between steps counts."""
-    start, *timed = follow(start_training(jpeg_recipe(folder), folder), folder, JPEG_STEPS)[JPEG_WARM_UP_STEPS - 1 :]
+    with training(jpeg_recipe(folder), folder) as process:
+        start, *timed = follow(process, folder, JPEG_STEPS)[JPEG_WARM_UP_STEPS - 1 :]
     tokens, seconds = sum(row["tokens"] for row in timed), timed[-1]["seen"] - start["seen"]
     print(f"vlm-1b from JPEG files: {tokens / seconds:,.0f} tokens/s; by step", [row["seconds"] for row in timed])
 
@@ -87,17 +99,16 @@ def quality(folder: Path, text: Path, overrides: list[str]) -> None:
     """The runs differ in precision alone: they start from the same weights and see the same samples."""
     data = {"train": str(text.resolve()), "max_length": 512}
     train = {"steps": QUALITY_STEPS, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30}
-    runs, finals = {}, {}
-    for name, keys in QUALITY_SETTINGS.items():
-        recipe = Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys)
-        runs[name] = start_training(recipe, folder / name, *overrides)
-    for name, process in runs.items():
-        losses = [row["loss"] for row in follow(process, folder / name, QUALITY_STEPS, patience=1)]
-        finals[name] = mean(losses[-FINAL_STEPS:])
-        print(f"{name}: first loss {losses[0]:.4f}, last {losses[-1]:.4f}, last {FINAL_STEPS} {finals[name]:.4f}")
-    changes = {name: final / finals["fp32 state"] - 1 for name, final in finals.items()}
-    print("; ".join(f"{name} {change:+.2%}" for name, change in changes.items()))
-    raise SystemExit(max(map(abs, changes.values())) > QUALITY_TOLERANCE)
+    runs, finals = {}, []
+    with ExitStack() as running:
+        for name, keys in QUALITY_SETTINGS.items():
+            recipe = Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys)
+            runs[name] = running.enter_context(training(recipe, folder / name, *overrides))
+        for name, process in runs.items():
+            losses = [row["loss"] for row in follow(process, folder / name, QUALITY_STEPS, patience=1)]
+            finals.append(mean(losses[-FINAL_STEPS:]))
+            print(f"{name}: from {losses[0]:.4f} to {finals[-1]:.4f} ({finals[-1] / finals[0] - 1:+.2%})")
+    raise SystemExit(any(abs(final / finals[0] - 1) > QUALITY_TOLERANCE for final in finals))
 
 
 if __name__ == "__main__":
@@ -109,4 +120,6 @@ if __name__ == "__main__":
     losses.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        jpeg(Path(scratch)) if arguments.check == "jpeg" else quality(Path(scratch), arguments.text, arguments.overrides)
+        jpeg(Path(scratch)) if arguments.check == "jpeg" else quality(
+            Path(scratch), arguments.text, arguments.overrides
+        )

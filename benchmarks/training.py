@@ -1,8 +1,8 @@
 """Times our training step beside transformers + Liger on one GPU, and writes results.json.
 
-python -m benchmarks.training [WORKLOAD ...]
+python -m benchmarks.training [WORKLOAD ...] [--profile]
 
-Each case has a process of its own. All of them compile at once, and then they are timed one at a time.
+Each case has a process of its own. Those with the same decoder compile at once, and then they are timed one at a time.
 """
 
 import argparse
@@ -10,9 +10,10 @@ import gc
 import json
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import groupby
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,15 +27,17 @@ from benchmarks.workloads import TIMED_STEPS, WARM_UP_STEPS, WORKLOADS
 from vlm.checkpoint.blueprint import sketch_model
 from vlm.config.recipe import ParallelSection
 from vlm.parallel.world import joined
+from vlm.train.memory import tune_allocator
 
 STEPS = WARM_UP_STEPS + TIMED_STEPS
-SETTINGS = {  # the largest models come last, when the other processes have left the GPU
+SETTINGS = {  # the largest come last, when the other processes have left the GPU
     "vlm-1b": ("peer", "bf16", "fp8", "default"),
     "vqa-1b": ("peer", "bf16"),
     "llama-1b": ("peer", "bf16", "fp8"),
     "llava-7b-align": ("peer", "bf16", "fp8"),
-    "llava-7b": ("peer", "bf16"),
+    "llava-7b": ("peer", "lean peer", "bf16"),
 }
+PEERS = {"peer": {}, "lean peer": {"peer_micro_batch": 3, "peer_recomputes": False}}  # the faster one counts
 Result = dict[str, Any]
 
 
@@ -43,30 +46,35 @@ class Case(NamedTuple):
     setting: str
 
 
-def run_ours(case: Case, wait_for_turn: Callable[[], None]) -> Result:
+def run_ours(case: Case, wait_for_turn: Callable[[], None], profile: bool) -> Result:
     workload = WORKLOADS[case.workload]
     few = replace(workload, samples=workload.samples // 16, samples_per_image=1 if workload.images else None)
     with joined(ParallelSection()) as world:
-        small = product.recipe_for(few, case.setting, small=True)
-        (compile_seconds,) = product.time_steps(product.build(few, small, world), steps=1)
+        compile_seconds = product.rehearse(few, case.setting, world)
         wait_for_turn()
         trainer = product.build(workload, product.recipe_for(workload, case.setting), world)
+        with closing(trainer.loader):
+            seconds = product.time_steps(trainer, STEPS)
+            if profile:
+                print(*case, product.profile_step(trainer, STEPS + 1), sep="\n")
         train = trainer.job.recipe.train
         settings = {"precision": train.precision, "optimizer_state": train.optimizer_state, **vars(trainer.plan)}
-        return {"seconds": product.time_steps(trainer, STEPS), "compile_seconds": round(compile_seconds), **settings}
+        return {"seconds": seconds, "compile_seconds": round(compile_seconds), **settings}
 
 
 def run_peer(case: Case, wait_for_turn: Callable[[], None]) -> Result:
     from benchmarks import peer
 
-    workload = WORKLOADS[case.workload]
+    tune_allocator(torch.device("cuda"))
+    workload = replace(WORKLOADS[case.workload], **PEERS[case.setting])
     small, whole = (sketch_model(product.recipe_for(workload, "bf16", small).model)[0] for small in (True, False))
     peer.time_steps(replace(workload, samples=2), small, steps=1)
     wait_for_turn()
-    return {"seconds": peer.time_steps(workload, whole, STEPS)}
+    settings = {"micro_batch": workload.peer_micro_batch, "recompute": workload.peer_recomputes}
+    return {"seconds": peer.time_steps(workload, whole, STEPS), **settings}
 
 
-def work(case: Case, parent: Connection) -> None:
+def work(case: Case, parent: Connection, profile: bool) -> None:
     def wait_for_turn() -> None:
         gc.collect()
         torch.cuda.empty_cache()
@@ -75,47 +83,59 @@ def work(case: Case, parent: Connection) -> None:
         parent.send("ready")
         parent.recv()
 
-    result = (run_peer if case.setting == "peer" else run_ours)(case, wait_for_turn)
+    result = run_peer(case, wait_for_turn) if case.setting in PEERS else run_ours(case, wait_for_turn, profile)
     rate = WORKLOADS[case.workload].tokens / median(result["seconds"][WARM_UP_STEPS:])
     peak, device = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
     parent.send(result | {"tokens_per_s": round(rate), "peak_gib": round(peak, 1), "device": device})
 
 
-def measure(cases: list[Case], save: Callable[[dict[Case, Result]], None]) -> dict[Case, Result]:
+def measure(cases: Iterable[Case], profile: bool) -> Iterator[tuple[Case, Result]]:
     """A case that fails prints its error and is left out."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
-    spawn, workers, results = get_context("spawn"), {}, {}
+    spawn, workers = get_context("spawn"), {}
     for case in cases:
         pipe, childs_end = spawn.Pipe()
-        workers[case] = spawn.Process(target=work, args=(case, childs_end)), pipe
+        workers[case] = spawn.Process(target=work, args=(case, childs_end, profile)), pipe
         workers[case][0].start()
         childs_end.close()
     for _, pipe in workers.values():
         with suppress(EOFError):
             pipe.recv()
     for case, (process, pipe) in workers.items():
+        result = None
         with suppress(EOFError, ConnectionError):
             pipe.send("go")
-            results[case] = pipe.recv()
+            result = pipe.recv()
         process.join()
-        print(time.strftime("%X"), *case, results.get(case, "failed"), flush=True)
-        save(results)
-    return results
+        print(time.strftime("%X"), *case, result or "failed", flush=True)
+        if result:
+            yield case, result
 
 
 def table(results: dict[Case, Result]) -> list[Result]:
     rows = []
     for (workload, setting), ours in results.items():
-        if setting != "peer" and (peer := results.get(Case(workload, "peer"))):
-            peers = {f"peer_{key}": peer[key] for key in ("tokens_per_s", "peak_gib")}
-            rows.append({"workload": workload, **{key: ours[key] for key in ours if key != "seconds"}, **peers})
+        if setting not in PEERS and Case(workload, "peer") in results:
+            peers = filter(None, (results.get(Case(workload, name)) for name in PEERS))
+            peer = max(peers, key=lambda result: result["tokens_per_s"])
+            theirs = {f"peer_{key}": peer[key] for key in ("tokens_per_s", "peak_gib", "micro_batch", "recompute")}
+            rows.append({"workload": workload, **{key: ours[key] for key in ours if key != "seconds"}, **theirs})
     return rows
+
+
+def save(rows: list[Result], path: Path) -> None:
+    """Keeps the file's rows for other workloads."""
+    measured = {row["workload"] for row in rows}
+    kept = [row for row in json.loads(path.read_text()) if row["workload"] not in measured] if path.exists() else []
+    ordered = sorted(kept + rows, key=lambda row: list(SETTINGS).index(row["workload"]))
+    path.write_text(json.dumps(ordered, indent=2) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(SETTINGS)}")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
+    parser.add_argument("--profile", action="store_true", help="also print the kernels of one more step of ours")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(SETTINGS):
         parser.error(f"there is no workload {unknown.pop()}; choose from {', '.join(SETTINGS)}")
@@ -124,7 +144,11 @@ def main() -> None:
 
     names = [name for name in SETTINGS if name in (arguments.workloads or SETTINGS)]
     cases = [Case(name, setting) for name in names for setting in SETTINGS[name]]
-    results = measure(cases, lambda results: arguments.out.write_text(json.dumps(table(results), indent=2) + "\n"))
+    results: dict[Case, Result] = {}
+    for _, together in groupby(cases, lambda case: WORKLOADS[case.workload].decoder):  # all would not fit on one card
+        for case, result in measure(together, arguments.profile):
+            results[case] = result
+            save(table(results), arguments.out)
     for row in table(results):
         print(
             "{workload:15} {precision:4} {optimizer_state} state {tokens_per_s:8,} tokens/s, {0:.2f} times the peer's "
@@ -132,7 +156,7 @@ def main() -> None:
                 row["tokens_per_s"] / row["peer_tokens_per_s"], **row
             )
         )
-    raise SystemExit(len(results) < len(cases))
+    raise SystemExit(len(table(results)) < sum(case.setting not in PEERS for case in cases))
 
 
 if __name__ == "__main__":
