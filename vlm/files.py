@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
-CACHE_VERSION = 1  # raise it when the same file would be read or tokenized differently
+CACHE_VERSION = 2  # raise it when the same file would be read, tokenized or indexed differently
 
 
 def user_path(name: str | Path) -> Path:

@@ -105,6 +105,42 @@ def test_long_rows_are_cut_at_a_turn_or_reported(tmp_path, opened, processor, ca
         opened(path, max_length=4, on_error="skip")
 
 
+@pytest.mark.parametrize(
+    ("row", "names"),
+    [
+        ({"instruction": "Be brief.", "question": "Why?", "answer": "So."}, "`instruction`"),
+        ({"instruction": "Be brief.", "question": "Why?", "output": "So."}, "`question`"),
+        ({"Context": "It rained.", "Hint": "Look up.", "question": "Why?", "answer": "Rain."}, "`context`, `hint`"),
+        ({"question": "Which?", "options": '["cat", "dog"]', "answer": "cat"}, "`options`"),
+        ({"question": "Which?", "choices": {"A": "cat", "B": "dog"}, "answer": "B"}, "`choices`"),
+        ({"question": "Which?", "A": 7, "B": 9, "answer": "A"}, "`a`, `b`"),
+        ({"question": "Which?\nA. Cat\nB. Dog", "options": ["cat", "dog"], "hint": " ", "answer": "A"}, None),
+        ({"instruction": "Sum up.", "input": "Rain.", "context": "May.", "output": "Wet.", "user": "u7"}, None),
+        ({"query": "And?", "response": "So.", "history": [["Why?", "Rain."]], "system": "Be brief."}, None),
+        ({"prompt": [{"role": "user", "content": "Why?"}], "completion": "So."}, None),
+        ({"question": '["a", "b"] or {}?', "answer": "So."}, None),
+        ({"question": '{"key": true}', "answer": "So."}, None),
+        ({"question": '["caf\\u00e9"]', "answer": "So."}, None),
+    ],
+)
+def test_a_part_of_the_prompt_is_not_left_out_quietly(tmp_path, opened, caplog, monkeypatch, row, names):
+    monkeypatch.setattr(survey, "CHUNK_ROWS", 2)
+    write_image(tmp_path / "0.png", 0)
+    path = write_rows(
+        tmp_path / "rows.jsonl", [{"image": "0.png", "question": "<image>\nWhat?", "answer": "It."}] * 2 + [row] * 3
+    )
+    for _ in ("surveyed", "from the cache"):
+        caplog.clear()
+        opened(path)
+        expected = [f"The model will not see what stands in {names}, first in {path}, row 3"] if names else []
+        assert [message.partition(". If")[0] for message in caplog.messages] == expected
+
+
+def test_a_tower_without_images_is_pointed_out(tmp_path, opened, caplog):
+    opened(write_rows(tmp_path / "rows.jsonl", [{"scan": "0.png", "question": "What?", "answer": "It."}]))
+    assert "no row has an image" in caplog.text
+
+
 def test_a_text_model_never_skips_images_quietly(tmp_path):
     write_image(tmp_path / "a.png")
     path = write_rows(tmp_path / "rows.jsonl", [asked("Q"), asked("Q", image="a.png")])
@@ -145,8 +181,8 @@ def test_only_chunks_whose_images_changed_are_surveyed_again(tmp_path, opened, m
     monkeypatch.setattr(survey, "CHUNK_ROWS", 2)
     path, read = pictured(tmp_path, count=6), []
     opened(path)
-    conversation = corpus.Corpus.conversation
-    monkeypatch.setattr(corpus.Corpus, "conversation", lambda self, row: read.append(row) or conversation(self, row))
+    read_row = corpus.Corpus.read
+    monkeypatch.setattr(corpus.Corpus, "read", lambda self, row: read.append(row) or read_row(self, row))
     opened(path)
     assert read == []
     write_image(tmp_path / "3.png", size=(9, 9))

@@ -59,7 +59,7 @@ def _instruction_report(recipe: Recipe, dataset: InstructionDataset, processor: 
     # By content, which also finds one picture under two names.
     trained, validated = (images[np.isin(images["row"], side)] for side in (train, dataset.valid_rows))
     shared = validated[np.isin(validated["content"], trained["content"])]
-    warnings = [dataset.unused_tower] if dataset.unused_tower else []
+    warnings = dataset.warnings
     if len(shared):
         twin = trained["row"][trained["content"] == shared["content"][0]][0]
         warnings.append(

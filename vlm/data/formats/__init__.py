@@ -6,11 +6,12 @@ from pathlib import Path
 from vlm.data.conversation import Conversation
 from vlm.data.formats.placement import IMAGES, OTHER_IMAGES, place_images, row_images
 from vlm.data.formats.turns import QUESTIONS, TURN_LISTS, Draft, read_drafts, read_parts, refuse_unsupported
+from vlm.data.formats.unread import unread_columns
 from vlm.data.formats.values import Fields, is_empty
 from vlm.data.rows.names import plain_names
 from vlm.errors import RowError
 
-__all__ = ["IMAGES", "OTHER_IMAGES", "QUESTIONS", "TURN_LISTS", "read_conversation"]
+__all__ = ["IMAGES", "OTHER_IMAGES", "QUESTIONS", "TURN_LISTS", "read_conversation", "unread_columns"]
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens
 

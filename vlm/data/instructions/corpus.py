@@ -14,6 +14,7 @@ from vlm.data.conversation import Conversation
 from vlm.data.formats import read_conversation
 from vlm.data.processor import Processor
 from vlm.data.rows import RowFile, open_rows
+from vlm.data.rows.file import Row
 from vlm.errors import InputError, Problem, RowError
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -44,9 +45,13 @@ class Corpus:
         which = bisect_right(self.starts, row) - 1
         return self.files[which], int(row) - self.starts[which]
 
-    def conversation(self, row: int) -> Conversation:
+    def read(self, row: int) -> tuple[Row, Conversation]:
         file, index = self.locate(row)
-        return read_conversation(file.rows[index], file.images)
+        fields = file.rows[index]
+        return fields, read_conversation(fields, file.images)
+
+    def conversation(self, row: int) -> Conversation:
+        return self.read(row)[1]
 
     def encode(self, conversation: Conversation, max_length: int | None) -> Example:
         return self.processor.encode(

@@ -105,11 +105,20 @@ class InstructionDataset:
         return None
 
     @property
-    def unused_tower(self) -> str | None:
-        """A warning, since the images may be in a column that was not recognised."""
-        if self.corpus.processor.image_token_id is None or len(self.survey.images) or not len(self.train_rows):
-            return None
-        return "The model has a tower, but no row has an image. Images go in a column named `image` or `images`."
+    def warnings(self) -> list[str]:
+        """Signs that the rows hold something which the model was meant to see, and will not."""
+        warnings = []
+        if self.corpus.processor.image_token_id is not None and len(self.train_rows) and not len(self.survey.images):
+            warnings.append(
+                "The model has a tower, but no row has an image. Images go in a column named `image` or `images`."
+            )
+        if unread := self.survey.unread:
+            names = ", ".join(f"`{name}`" for name in sorted(unread))
+            warnings.append(
+                f"The model will not see what stands in {names}, first in {self.corpus.origin(min(unread.values()))}. "
+                "If the answers depend on it, write it into the question."
+            )
+        return warnings
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         usable = np.flatnonzero(self.survey.rows["length"])
@@ -146,6 +155,6 @@ def open_instructions(recipe: Recipe, processor: Processor) -> InstructionDatase
         log.warning(f"Dropping {len(too_long):,} of {total:,} rows that do not fit data.max_length:{listed(too_long)}")
     if shortened := len(dataset.shortened):
         log.warning(f"{shortened:,} of {total:,} rows lose their last turns to data.max_length={data.max_length}.")
-    if dataset.unused_tower:
-        log.warning(dataset.unused_tower)
+    for warning in dataset.warnings:
+        log.warning(warning)
     return dataset

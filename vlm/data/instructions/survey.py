@@ -12,13 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
 from vlm.batch import IGNORE_INDEX, ImageSource
 from vlm.console import progress
+from vlm.data.formats import unread_columns
 from vlm.data.images import as_on_disk, require_file
 from vlm.data.instructions.corpus import Corpus
 from vlm.data.rows.store import key_of
@@ -42,6 +43,7 @@ class Survey:
     rows: np.ndarray  # (N,) ROW
     images: np.ndarray  # (M,) IMAGE, in the order of rows
     reasons: dict[int, str]  # why each unusable row is so
+    unread: dict[str, int]  # columns that look like a part of the prompt but are not, each with its first such row
 
 
 class _Chunk(NamedTuple):
@@ -64,6 +66,7 @@ def survey_rows(corpus: Corpus) -> Survey:
         np.concatenate([part.rows for part in parts]),
         np.concatenate([part.images for part in parts]),
         {row: reason for part in parts for row, reason in part.reasons.items()},
+        {name: row for part in reversed(parts) for name, row in part.unread.items()},
     )
 
 
@@ -91,11 +94,11 @@ def _survey_chunks(corpus: Corpus, chunks: list[_Chunk]) -> Iterator[tuple[_Chun
 
 
 def _survey_chunk(corpus: Corpus, chunk: _Chunk) -> Survey:
-    rows, images, files, reasons = [], [], [], []
+    rows, images, files, reasons, unread = [], [], [], [], dict[str, int]()
     for index, row in enumerate(range(chunk.start, chunk.stop)):
         whole = length = targets = 0
         try:
-            conversation = corpus.conversation(row)
+            fields, conversation = corpus.read(row)
             for source in conversation.images:
                 files.append(str(source.content) if isinstance(source.content, Path) else "")
                 images.append((index, _identity(source), _stamp(files[-1])))
@@ -105,11 +108,13 @@ def _survey_chunk(corpus: Corpus, chunk: _Chunk) -> Survey:
             if whole > corpus.data.max_length:
                 example = corpus.encode(conversation, corpus.data.max_length)
             length, targets = len(example), int((example.targets != IGNORE_INDEX).sum())
+            unread = dict.fromkeys(unread_columns(fields, conversation), index) | unread
         except RowError as error:
             reasons.append((index, str(error)))
         rows.append((whole, length, targets))
-    write_text(chunk.cache, json.dumps({"rows": rows, "images": images, "files": files, "reasons": reasons}))
-    return _placed(chunk, rows, images, reasons)
+    found = {"rows": rows, "images": images, "files": files, "reasons": reasons, "unread": unread}
+    write_text(chunk.cache, json.dumps(found))
+    return _placed(chunk, found)
 
 
 def _load(chunk: _Chunk) -> Survey | None:
@@ -121,15 +126,16 @@ def _load(chunk: _Chunk) -> Survey | None:
     stamps = {file: stamp for file, (_, _, stamp) in zip(kept["files"], kept["images"], strict=True)}
     if any(_stamp(file) != stamp for file, stamp in stamps.items()):
         return None
-    return _placed(chunk, kept["rows"], kept["images"], kept["reasons"])
+    return _placed(chunk, kept)
 
 
-def _placed(chunk: _Chunk, rows: list, images: list, reasons: list) -> Survey:
+def _placed(chunk: _Chunk, found: dict[str, Any]) -> Survey:
     """Renumbers a chunk's rows for the corpus."""
     return Survey(
-        np.array([tuple(row) for row in rows], ROW),
-        np.array([(chunk.start + index, identity, stamp, 0) for index, identity, stamp in images], IMAGE),
-        {chunk.start + index: reason for index, reason in reasons},
+        np.array([tuple(row) for row in found["rows"]], ROW),
+        np.array([(chunk.start + index, identity, stamp, 0) for index, identity, stamp in found["images"]], IMAGE),
+        {chunk.start + index: reason for index, reason in found["reasons"]},
+        {name: chunk.start + index for name, index in found["unread"].items()},
     )
 
 
