@@ -106,7 +106,7 @@ class Boundaries(NamedTuple):
 class Images:
     """The distinct images of a micro-batch, and where their features go."""
 
-    keys: tuple[str, ...]
+    keys: tuple[tuple[str, bytes], ...]  # each image's key, and the state of its file
     tiles: tuple[int, ...]  # how many of the rows of `pixels` each image has
     pixels: Tensor  # (tiles, 3, size, size) uint8
     rows: Tensor  # (S,) the image slots in the stream

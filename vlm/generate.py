@@ -69,6 +69,9 @@ def stream(
     generator = torch.Generator(device)
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
     lengths = [len(prompt) for prompt in prompts]
+    largest = max(int(prompt.ids.max(initial=0)) for prompt in prompts)
+    if fault := processor.id_fault(largest, model.config.language.vocabulary):
+        raise InputError(f"In the prompt, {fault}")
     room = [_room_after(model, length, max_new_tokens) for length in lengths]
 
     logits, cache = _prefill(model, processor, prompts, max(room), device)

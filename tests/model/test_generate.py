@@ -17,7 +17,7 @@ GPT2 = DecoderConfig(family="gpt2", width=16, layers=2, heads=4, mlp_width=24, v
 
 
 def processor(stop_ids=()):
-    return SimpleNamespace(pixels=pixels, stop_ids=stop_ids)
+    return SimpleNamespace(pixels=pixels, stop_ids=stop_ids, id_fault=lambda *_: None)
 
 
 def prompt(symbols):

@@ -94,7 +94,7 @@ def test_questions_on_one_image_compute_it_and_their_common_words_once():
     samples = [example("1a223"), example("1a24"), example("1b24"), example("1a25")]
     batch = pack(group_examples(samples, share_prefix=True), pixels)
     assert len(batch.ids) == sum(map(len, samples)) - 2 * (1 + SLOTS + 1)
-    assert batch.images.keys == ("a", "b")
+    assert tuple(name for name, _ in batch.images.keys) == ("a", "b")
 
 
 def test_samples_with_images_of_their_own_share_the_system_prompt():

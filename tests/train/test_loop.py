@@ -13,10 +13,11 @@ from transformers import AutoModelForCausalLM
 from tests.support.compare import assert_same_tensors
 from tests.support.ranks import run_ranks
 from tests.support.recipes import metrics, tiny_recipe, write_conversations
-from vlm import InputError, RunError, export_model, load_recipe, train_model
+from vlm import InputError, RunError, chat, check_data, export_model, load_recipe, train_model
 from vlm.checkpoint import load_model
 from vlm.checkpoint.blueprint import resolve_model
 from vlm.config.recipe import TrainSection
+from vlm.data.processor import load_tokenizer
 from vlm.parallel.stage import balanced_stages
 from vlm.train.job import prepare
 from vlm.train.schedule import rate_factor
@@ -314,3 +315,23 @@ def test_the_default_schedule_warms_up_without_wasting_a_step():
 )
 def test_stages_even_out_the_tower_and_the_head(first, last, sizes):
     assert [len(stage.blocks) for stage in balanced_stages([1] * 12, first, last, 3)] == sizes
+
+
+def test_a_token_without_an_embedding_is_refused(tmp_path):
+    """The table is padded, so such a token would otherwise train a row that is never saved."""
+    rows = [{"question": "Why?", "answer": "So."}, {"question": "Why?", "answer": "So \U0001f642"}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    tokenizer = load_tokenizer("bytes")
+    size = len(tokenizer)
+    tokenizer.add_tokens(["\U0001f642"])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    settings = [f"model.tokenizer={tmp_path / 'tokenizer'}", f"model.language.vocab_size={size}", "train.steps=1"]
+    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), [*settings, f"data.train={tmp_path / 'rows.json'}"])
+    fault = f"token id {size} .* vocabulary of {size}"
+    with pytest.raises(InputError, match=f"rows.json, row 2: {fault}"):
+        train_model(recipe)
+    assert not check_data(recipe).ok
+
+    (tmp_path / "rows.json").write_text(json.dumps(rows[:1]))
+    with pytest.raises(InputError, match=fault):
+        chat(train_model(recipe).output, "\U0001f642")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.recipes import tiny_recipe
-from vlm import load_recipe
+from vlm import load_recipe, train_model
 from vlm.config.recipe import Recipe
 from vlm.errors import RunError
 from vlm.model import Model
@@ -45,6 +45,34 @@ def test_a_step_that_ran_out_of_memory_is_the_same_step(tmp_path, precision, in_
     actual, plan = first_step(recipe, lambda trainer: trainer.model.blocks()[1].register_forward_pre_hook(too_large))
     assert plan == memory.MemoryPlan(token_budget=45, recompute=True)
     assert actual == pytest.approx(first_step(recipe)[0], rel=1e-5 if precision == "fp32" else 5e-3)
+
+
+def test_the_cpus_allocator_counts_and_other_failures_do_not(tmp_path):
+    def trouble(failure):
+        def hook(_, args):
+            if len(args[0].ids) > 100:
+                failure()
+
+        return lambda trainer: trainer.model.register_forward_pre_hook(hook)
+
+    recipe = tiny_recipe(tmp_path, "llama")
+    assert first_step(recipe, trouble(lambda: torch.empty(2**60, dtype=torch.uint8)))[1].token_budget <= 100
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        first_step(recipe, trouble(lambda: torch.empty(-1)))
+
+
+@pytest.mark.parametrize("limit", ["train.feature_cache_gib=100000", "train.token_budget=1000000000"])
+def test_a_limit_that_the_data_cannot_reach_costs_nothing(tmp_path, caplog, limit):
+    plan = first_step(load_recipe(tiny_recipe(tmp_path), ["train.token_budget=null", limit]))[1]
+    assert plan.token_budget >= memory.ENOUGH_TOKENS["cpu"]
+    assert not plan.recompute
+    assert "may not fit" not in caplog.text
+
+
+def test_the_plan_is_shown(tmp_path, caplog):
+    caplog.set_level("INFO", "vlm")
+    train_model(tiny_recipe(tmp_path, "llama"), ["train.steps=1", "train.token_budget=10", "train.recompute=true"])
+    assert "Micro-batches of up to 45 tokens, with recomputation" in caplog.messages
 
 
 def test_a_sample_that_never_fits_gets_advice(tmp_path):

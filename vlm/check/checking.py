@@ -26,7 +26,7 @@ def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: in
         dataset = TextDataset(lenient, processor, model.config.language.vocabulary)
         report = _text_report(recipe, dataset, processor, samples)
     else:
-        dataset = InstructionDataset(recipe, processor, decode=True)
+        dataset = InstructionDataset(recipe, processor, model.config.language.vocabulary, decode=True)
         report = _instruction_report(recipe, dataset, processor, samples)
     if fault := model.config.language.length_fault(dataset.longest):
         report = replace(report, errors=[*report.errors, fault])

@@ -210,13 +210,13 @@ class TrainSection(Section):
     share_prefix: bool = True
     """Whether samples of a step that begin with the same tokens and image compute that prefix once."""
     token_budget: PositiveInt | None = None
-    """The most tokens in a micro-batch. Default: from the memory at hand."""
+    """The most tokens in a micro-batch, but at least the longest sample. Default: from the memory at hand."""
     recompute: bool | None = None
     """Whether blocks run again in backward to save memory. Default: when needed."""
     compile: bool | None = None
     """Whether blocks are compiled. Default: on a GPU."""
     feature_cache_gib: NonNegativeFloat = 2.0
-    """Memory on each rank for a frozen tower's features."""
+    """The most memory on each rank for a frozen tower's features."""
     valid_every: PositiveInt | None = None
     """Steps between validations. Default: ten in a run."""
     valid_samples: PositiveInt | None = 1024

@@ -8,7 +8,7 @@ import stat
 import unicodedata
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
@@ -110,6 +110,15 @@ def as_on_disk(path: Path) -> Path:
     except (OSError, ValueError):
         return path
     return parent / name if name else path
+
+
+def edition(content: Path | bytes) -> bytes:
+    """Changes when a file does. It is empty for a missing file, and for an image inside the row."""
+    with suppress(OSError, ValueError):
+        if isinstance(content, Path):
+            status = as_on_disk(content).stat()
+            return b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return b""
 
 
 def _folded(name: str) -> str:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vlm.batch import IGNORE_INDEX, Batch, Boundaries, Example, Images, ImageSource
+from vlm.data.images import edition
 
 SHORTEST_LEAD = 16  # tokens; sharing fewer is not worth giving up the plain attention kernels
 
@@ -163,6 +164,7 @@ def _gather_images(
     """Each distinct image once, however many slots show it."""
     tiles: dict[str, Tensor] = {}
     first_feature: dict[str, int] = {}
+    editions = []
     feature_at = np.full(length, -1, np.int64)
     total = 0
     for example, rows in placed:
@@ -170,13 +172,14 @@ def _gather_images(
             key, count = slot.source.key, len(slot.positions)
             if key not in tiles:
                 tiles[key], first_feature[key] = pixels(slot.source), total
+                editions.append((key, edition(slot.source.content)))
                 total += count
             feature_at[rows[slot.positions]] = first_feature[key] + np.arange(count)
     if not tiles:
         return None
     slots = np.flatnonzero(feature_at >= 0)
     return Images(
-        keys=tuple(tiles),
+        keys=tuple(editions),
         tiles=tuple(len(each) for each in tiles.values()),
         pixels=torch.cat(list(tiles.values())),
         rows=torch.from_numpy(slots),

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from vlm.batch import Example
 from vlm.console import warn_once
 from vlm.data.conversation import Conversation
@@ -14,6 +12,7 @@ from vlm.data.processor import Processor
 from vlm.errors import RowError, RunError
 from vlm.evaluate.journal import Answer
 from vlm.generate import generate
+from vlm.kernels.allocator import is_out_of_memory
 from vlm.model import Model
 from vlm.vision.feature_cache import FeatureCache
 
@@ -106,7 +105,9 @@ def _generate(model: Model, processor: Processor, prompts: list[_Prompt], decodi
     most = decoding.max_new_tokens
     try:
         continuations = generate(model, processor, [each.example for each in prompts], max_new_tokens=most)
-    except torch.OutOfMemoryError:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         if len(prompts) == 1:
             raise RunError("The device has no memory for even one question. Lower --max-tiles.") from None
     else:

@@ -14,6 +14,8 @@ from vlm.parallel.initializers import Init, ones, uniform, zeros
 from vlm.parallel.parameters import Layer, Rate, Spec, local
 from vlm.parallel.tensor import ALONE, TensorParallel
 
+SMALLEST_FLOAT8_SIDE = 256  # of a weight; below it, the casts cost more than the product saves
+
 
 class Linear(Layer):
     """Column-parallel when its outputs are split, row-parallel when its inputs are, and otherwise whole.
@@ -50,6 +52,11 @@ class Linear(Layer):
             self.declare("bias", Spec((outputs,), zeros, 0 if split == "outputs" else None, unit))
         else:
             self.bias = None
+
+    @property
+    def suits_float8(self) -> bool:
+        """By the whole weight's shape, so that every layout rounds the same layers."""
+        return min(self.specs["weight"].shape) >= SMALLEST_FLOAT8_SIDE
 
     def adapt(self, rank: int, scale: float) -> None:
         """Adds a LoRA adapter. The factor that touches the split dimension is split with it."""

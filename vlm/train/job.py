@@ -15,6 +15,7 @@ from vlm.data.dataset import open_dataset
 from vlm.data.text import is_text
 from vlm.errors import InputError
 from vlm.model import Model
+from vlm.parallel.layers import SMALLEST_FLOAT8_SIDE, Linear
 from vlm.train.deepspeed import check_deepspeed
 from vlm.train.deepspeed.settings import resolve_engine
 from vlm.train.trackers import check_trackers
@@ -42,6 +43,8 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     recipe = _resolve_training(recipe, blueprint)
     model = outline(recipe, blueprint)
     _check_parameters(recipe.train, model)
+    if recipe.train.precision == "fp8":
+        _report_narrow_layers(model)
     if recipe.parallel.engine == "deepspeed":
         check_deepspeed(recipe, model)
 
@@ -90,6 +93,16 @@ def _check_parameters(train: TrainSection, model: Model) -> None:
             raise InputError(f"train.no_weight_decay: {pattern!r} is not a regular expression ({error}).") from None
         if not any(map(expression.search, names)):
             log.warning(f"train.no_weight_decay: {pattern!r} matches no parameter. Names are like {names[-1]}.")
+
+
+def _report_narrow_layers(model: Model) -> None:
+    layers = {name: each for name, each in model.language.blocks.named_modules() if isinstance(each, Linear)}
+    narrow = [name.rpartition(".")[2] for name, layer in layers.items() if not layer.suits_float8]
+    reason = f"a side of less than {SMALLEST_FLOAT8_SIDE}, where float8 gains nothing"
+    if len(narrow) == len(layers):
+        log.warning(f"train.precision=fp8 has no effect, and the run is in bf16: every layer has {reason}.")
+    elif narrow:
+        log.info(f"These layers stay in bf16, since they have {reason}: {', '.join(dict.fromkeys(narrow))}.")
 
 
 def _resolve_training(recipe: Recipe, blueprint: Blueprint) -> Recipe:

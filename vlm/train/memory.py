@@ -1,9 +1,6 @@
 """Chooses the size of a micro-batch, and whether to recompute, from the memory at hand."""
 
-import ctypes
 import math
-import os
-import platform
 from dataclasses import dataclass
 
 import psutil
@@ -17,7 +14,6 @@ from vlm.parallel.world import World
 from vlm.train.job import Job
 from vlm.train.sharding import compute_dtype
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 GIB = 1 << 30
 # Tokens beyond which a larger micro-batch is hardly faster.
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -37,6 +33,10 @@ class MemoryPlan:
     token_budget: int
     recompute: bool
 
+    def describe(self) -> str:
+        recomputation = "with" if self.recompute else "without"
+        return f"Micro-batches of up to {self.token_budget:,} tokens, {recomputation} recomputation"
+
 
 def plan_memory(job: Job, model: Model, world: World) -> MemoryPlan:
     """For this rank's model, before it has storage. All ranks get the plan that suits the tightest of them."""
@@ -50,12 +50,17 @@ def plan_memory(job: Job, model: Model, world: World) -> MemoryPlan:
 
     recompute = train.recompute
     if recompute is None:
-        recompute = tokens_that_fit(False) < max(job.dataset.longest, train.token_budget or FEWEST_TOKENS[kind])
+        wanted = train.token_budget or FEWEST_TOKENS[kind]
+        if layout.pp == 1:  # only a pipeline pads its micro-batches
+            wanted = min(wanted, job.dataset.longest * train.batch_size)
+        recompute = tokens_that_fit(False) < max(job.dataset.longest, wanted)
     is_lean = kind == "cuda" and job.blueprint.config.vision is not None and train.precision != "fp8"
     enough = LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind]
     budget = train.token_budget or min(enough, tokens_that_fit(recompute))
     if budget < job.dataset.longest and tokens_that_fit(recompute) < job.dataset.longest:
-        log.warning(f"The model may not fit in memory. {NEEDS_LESS}")
+        cache = feature_cache_bytes(job, model, world) / GIB
+        remedy = f" So does a lower train.feature_cache_gib, which takes {cache:.2g} GiB." if cache else ""
+        log.warning(f"The model may not fit in memory. {NEEDS_LESS}{remedy}")
     if layout.pp > 1 and train.token_budget is None:
         # Micro-batches are padded to the budget, and it takes several to keep the stages busy.
         budget = min(budget, job.dataset.longest * math.ceil(train.batch_size / (world.dp * 4 * layout.pp)))
@@ -72,21 +77,18 @@ def shrink(plan: MemoryPlan, tokens: int, job: Job) -> MemoryPlan | None:
     return MemoryPlan(longest, recompute=True)
 
 
-def caches_features(job: Job, model: Model, world: World) -> bool:
+def feature_cache_bytes(job: Job, model: Model, world: World) -> int:
+    """The recipe's limit, or less if that would hold the features even were every token an image's."""
+    train, dataset, config = job.recipe.train, job.dataset, job.blueprint.config
     # A GPU's memory is worth more than the few repeats within one epoch.
-    repeats = world.device.type == "cpu" or job.steps > job.dataset.steps_per_epoch
-    return model.vision is not None and not model.trains_tower and repeats and job.recipe.train.feature_cache_gib > 0
-
-
-def tune_allocator(device: torch.device) -> None:
-    """Suits the allocator to steps that free and take the same memory again and again, in ever new lengths."""
-    if device.type == "cuda" and os.environ.keys().isdisjoint({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or gaps grow between allocations
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # It would hand every large tensor back to the system, and the next step would fault each page in anew.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    repeats = world.device.type == "cpu" or job.steps > dataset.steps_per_epoch
+    if model.vision is None or model.trains_tower or not repeats:
+        return 0
+    samples = dataset.steps_per_epoch * train.batch_size + len(dataset.validation)
+    tiles = samples * (dataset.longest // config.tokens_per_tile)
+    tower = model.vision.config
+    tile_bytes = (tower.grid**2 + 1) * tower.width * compute_dtype(job.recipe).itemsize
+    return min(int(train.feature_cache_gib * GIB), tiles * tile_bytes)
 
 
 def capacity(world: World) -> float:
@@ -111,7 +113,7 @@ def _state_bytes(job: Job, model: Model, world: World) -> float:
 def _scratch_bytes(job: Job, model: Model, world: World) -> float:
     """What does not grow with the tokens: the feature cache, float8 weights, logits, and the tables' new gradients."""
     train, decoder = job.recipe.train, job.blueprint.config.language
-    cache = train.feature_cache_gib * GIB * caches_features(job, model, world)
+    cache = feature_cache_bytes(job, model, world)
     float8 = sum(weight.numel() for weight in model.language.blocks.parameters()) * (train.precision == "fp8")
     head = LOGITS_IN_A_CHUNK[world.device.type] + 3 * decoder.vocabulary * decoder.width / world.tp.size
     return cache + float8 + head * compute_dtype(job.recipe).itemsize

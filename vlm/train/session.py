@@ -48,6 +48,7 @@ def _carry_on(job: Job, world: World, folder: RunFolder, scorer: Scorer | None, 
         checkpoint.require_base(job.blueprint)
         log.info(f"Resuming from step {done}.")
     trainer = Trainer(job, world, stored_plan(checkpoint, job.recipe, world.device), resuming=checkpoint is not None)
+    log.info(trainer.plan.describe())
     if checkpoint is not None:
         trainer.engine.restore(checkpoint.load, done)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from vlm.console import log, warn_once
 from vlm.data.loader import Loader, Packing, Step
 from vlm.errors import RunError
+from vlm.kernels.allocator import is_out_of_memory, tune_allocator
 from vlm.kernels.support import use_triton
 from vlm.model import Model
 from vlm.parallel.layers import Linear
@@ -19,14 +20,13 @@ from vlm.train.calibration import calibrated_projector
 from vlm.train.compilation import compile_blocks
 from vlm.train.engine import TorchEngine, start_engine
 from vlm.train.job import Job
-from vlm.train.memory import GIB, NEEDS_LESS, MemoryPlan, caches_features, plan_memory, shrink, tune_allocator
+from vlm.train.memory import NEEDS_LESS, MemoryPlan, feature_cache_bytes, plan_memory, shrink
 from vlm.train.schedule import rate_factor
 from vlm.train.stages import plan_stages
 from vlm.vision.feature_cache import FeatureCache
 
 GPU_TOKEN_MULTIPLE = 128
 MOST_WORKERS = 8
-SMALLEST_FLOAT8_SIDE = 256  # of a weight; below it, the casts cost more than the product saves
 
 
 class Trainer:
@@ -67,7 +67,9 @@ class Trainer:
         while True:
             try:
                 return self.engine.backward(step)
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 plan = shrink(self.plan, max(len(batch.ids) for batch in step.batches), self.job)
             if plan is None:
                 raise RunError(f"Step {number} is out of memory, even with one sample at a time. {NEEDS_LESS}")
@@ -92,12 +94,12 @@ class Trainer:
         owns_gradients = self.job.recipe.parallel.engine == "torch"
         for layer in model.language.blocks.modules():
             if isinstance(layer, Linear):
-                layer.float8 = train.precision == "fp8" and min(layer.weight.shape) >= SMALLEST_FLOAT8_SIDE
+                layer.float8 = train.precision == "fp8" and layer.suits_float8
                 layer.sums_in_place = self.world.device.type == "cuda" and owns_gradients and not layer.float8
         if use_triton("blocks", self.world.device, torch.float32) if train.compile is None else train.compile:
             compile_blocks(model)
-        if caches_features(self.job, model, self.world):
-            model.feature_cache = FeatureCache(int(train.feature_cache_gib * GIB))
+        if capacity := feature_cache_bytes(self.job, model, self.world):
+            model.feature_cache = FeatureCache(capacity)
 
     def _packing(self) -> Packing:
         recipe, config, world = self.job.recipe, self.job.blueprint.config, self.world

@@ -16,7 +16,7 @@ class FeatureCache:
 
     def __init__(self, capacity: int) -> None:
         self._free_bytes = capacity
-        self._features: dict[str, Tensor] = {}
+        self._features: dict[tuple[str, bytes], Tensor] = {}
 
     def features(self, tower: Callable[[Tensor], Tensor], images: Images) -> Tensor:
         """What `tower(images.pixels)` gives."""

@@ -39,8 +39,8 @@ class Examples(Sequence[Example]):
 class InstructionDataset:
     """Leaves out every row that has a problem. Whether that is acceptable is for `open_instructions` to say."""
 
-    def __init__(self, recipe: Recipe, processor: Processor, decode: bool) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, processor: Processor, vocabulary: int, decode: bool) -> None:
+        self.recipe, self.vocabulary = recipe, vocabulary
         self.corpus = Corpus(recipe.data, processor)
         self.survey = survey_rows(self.corpus)
         if decode:
@@ -102,6 +102,9 @@ class InstructionDataset:
             return f"None of the {len(self.corpus) - self.corpus.first_valid:,} rows of data.valid can be used."
         if data.valid_fraction and not len(self.valid_rows):
             return "data.valid_fraction can hold nothing out with each image on one side. Add rows, or set it to 0."
+        largest = self.survey.rows["largest"]
+        if fault := self.corpus.processor.id_fault(int(largest.max()), self.vocabulary):
+            return f"{self.corpus.origin(int(largest.argmax()))}: {fault}"
         return None
 
     @property
@@ -129,10 +132,10 @@ class InstructionDataset:
         return usable[~held], usable[held]
 
 
-def open_instructions(recipe: Recipe, processor: Processor) -> InstructionDataset:
+def open_instructions(recipe: Recipe, processor: Processor, vocabulary: int) -> InstructionDataset:
     """Applies `data.on_error`, and says once what was dropped or shortened."""
     data = recipe.data
-    dataset = InstructionDataset(recipe, processor, decode=data.on_error == "skip")
+    dataset = InstructionDataset(recipe, processor, vocabulary, decode=data.on_error == "skip")
     corpus, reasons, total = dataset.corpus, dataset.survey.reasons, len(dataset.corpus)
     too_long = dataset.too_long.tolist()
     faulty = sorted(reasons.keys() - too_long)

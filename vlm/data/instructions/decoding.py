@@ -51,7 +51,7 @@ def decode_images(corpus: Corpus, survey: Survey, only: np.ndarray | None = None
     survey.images["content"][wanted] = contents[distinct]
     spoiled = np.isin(distinct, list(faults))
     for row, image in dict.fromkeys(zip(rows[wanted][spoiled].tolist(), distinct[spoiled].tolist(), strict=True)):
-        survey.rows[row] = (0, 0, 0)
+        survey.rows[row] = 0
         survey.reasons[row] = " Also, ".join(filter(None, [survey.reasons.get(row), faults[image]]))
 
 

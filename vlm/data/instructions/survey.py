@@ -9,7 +9,6 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from filelock import FileLock
 from vlm.batch import IGNORE_INDEX, ImageSource
 from vlm.console import progress
 from vlm.data.formats import unread_columns
-from vlm.data.images import as_on_disk, require_file
+from vlm.data.images import edition, require_file
 from vlm.data.instructions.corpus import Corpus
 from vlm.data.rows.store import key_of
 from vlm.data.workers import cores, in_processes
@@ -32,8 +31,8 @@ ROWS_PER_PROCESS = 2048  # fewer are not worth starting one
 
 NO_TOWER = "the row has an image, but the model reads text only. Set model.vision, or remove the images."
 
-# Tokens before the cut (0 in a faulty row), tokens after it (0 in any unusable row), and targets after it.
-ROW = np.dtype([("whole", np.int32), ("length", np.int32), ("targets", np.int32)])
+# Tokens before the cut (0 in a faulty row); after it the tokens (0 in any unusable row), targets and largest id.
+ROW = np.dtype([("whole", np.int32), ("length", np.int32), ("targets", np.int32), ("largest", np.int32)])
 # One use of an image: its row, and hashes of its name, its file's state and, once decoded, its bytes.
 IMAGE = np.dtype([("row", np.int64), ("id", np.int64), ("stamp", np.int64), ("content", np.int64)])
 
@@ -96,7 +95,7 @@ def _survey_chunks(corpus: Corpus, chunks: list[_Chunk]) -> Iterator[tuple[_Chun
 def _survey_chunk(corpus: Corpus, chunk: _Chunk) -> Survey:
     rows, images, files, reasons, unread = [], [], [], [], dict[str, int]()
     for index, row in enumerate(range(chunk.start, chunk.stop)):
-        whole = length = targets = 0
+        whole = length = targets = largest = 0
         try:
             fields, conversation = corpus.read(row)
             for source in conversation.images:
@@ -108,10 +107,11 @@ def _survey_chunk(corpus: Corpus, chunk: _Chunk) -> Survey:
             if whole > corpus.data.max_length:
                 example = corpus.encode(conversation, corpus.data.max_length)
             length, targets = len(example), int((example.targets != IGNORE_INDEX).sum())
+            largest = int(example.ids.max())
             unread = dict.fromkeys(unread_columns(fields, conversation), index) | unread
         except RowError as error:
             reasons.append((index, str(error)))
-        rows.append((whole, length, targets))
+        rows.append((whole, length, targets, largest))
     found = {"rows": rows, "images": images, "files": files, "reasons": reasons, "unread": unread}
     write_text(chunk.cache, json.dumps(found))
     return _placed(chunk, found)
@@ -157,9 +157,6 @@ def _identity(source: ImageSource) -> int:
 
 
 def _stamp(file: str) -> int:
-    """Changes when the file does. It is 0 for a missing file, and for an image inside the row."""
-    with suppress(OSError, ValueError):
-        if file:
-            status = as_on_disk(Path(file)).stat()
-            return short_hash(b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return 0
+    """It is 0 for a missing file, and for an image inside the row."""
+    state = edition(Path(file)) if file else b""
+    return short_hash(state) if state else 0

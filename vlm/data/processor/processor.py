@@ -174,6 +174,16 @@ class Processor:
             return self.decode([index for index in ids if index not in skipped], skip_special=False)
         return self.tokenizer.decode([int(index) for index in ids], skip_special_tokens=skip_special)
 
+    def id_fault(self, token_id: int, vocabulary: int) -> str | None:
+        """Why a model with so many embeddings cannot take this id. Tokens that nobody uses may lie beyond them."""
+        if token_id < vocabulary:
+            return None
+        token = self.tokenizer.convert_ids_to_tokens(token_id)
+        return (
+            f"token id {token_id} ({token!r}) is beyond the model's vocabulary of {vocabulary}. Choose a tokenizer "
+            f"that fits, or set model.language.vocab_size={self.vocab_size}, the size of this one."
+        )
+
     def pixels(self, source: AnyImage) -> Tensor:
         """(tiles, 3, size, size) uint8. The tower normalises them."""
         assert self._tiler is not None, "a text-only model has no image slots"

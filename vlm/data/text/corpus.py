@@ -32,13 +32,8 @@ class Corpus:
             cause = f"none of its rows is usable. The first: {self.problems[0]}" if self.problems else "it has no text."
             raise InputError(f"{self.name} is empty: {cause}")
         largest, file, row = self.summary.largest
-        if largest >= vocabulary:
-            token = processor.tokenizer.convert_ids_to_tokens(largest)
-            raise InputError(
-                f"{parts[file].name}, row {row}: token id {largest} ({token!r}) is beyond the model's vocabulary of "
-                f"{vocabulary}. Set model.language.vocab_size={processor.vocab_size}, the tokenizer's size, or choose "
-                "a smaller model.tokenizer."
-            )
+        if fault := processor.id_fault(largest, vocabulary):
+            raise InputError(f"{parts[file].name}, row {row}: {fault}")
         if self.summary.blank:
             warn_once(f"{self.name}: {self.summary.blank:,} blank document(s) are left out.")
         if self.problems:

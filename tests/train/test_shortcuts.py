@@ -1,0 +1,45 @@
+"""The feature cache and float8 in whole runs: they do what the recipe says, or say that they do not."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.recipes import metrics, tiny_recipe
+from tests.support.runs import train_on
+from vlm import load_recipe, train_model
+from vlm.train.job import prepare
+from vlm.train.trainer import Trainer
+
+WIDE = "model.language={base: llama-tiny, layers: 1, width: 256, heads: 4, kv_heads: 2, mlp_width: 256}"
+
+
+def test_a_replaced_image_is_not_taken_from_the_cache(tmp_path, monkeypatch):
+    train = Trainer.train
+
+    def train_and_replace(self, number, step):
+        for file in tmp_path.glob("*.png") if number == 1 else ():
+            Image.new("RGB", (9, 9), "teal").save(file)
+        return train(self, number, step)
+
+    monkeypatch.setattr(Trainer, "train", train_and_replace)
+    losses = []
+    for gib in (0, 1):
+        settings = ["data.workers=0", f"train.feature_cache_gib={gib}", f"output={tmp_path / str(gib)}"]
+        losses.append(metrics(train_model(tiny_recipe(tmp_path), settings).output, "loss", "grad_norm"))
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+def test_splitting_a_layer_does_not_take_it_out_of_float8(tmp_path):
+    recipe, norms = load_recipe(tiny_recipe(tmp_path, "llama"), [WIDE, "train.steps=1"]), {}
+    for precision in ("bf16", "fp8"):
+        run = train_on(recipe, f"tp=2 train.precision={precision} output={tmp_path / precision}").output
+        norms[precision] = metrics(run, "grad_norm").item()
+    assert norms["fp8"] != norms["bf16"]
+    assert norms["fp8"] == pytest.approx(norms["bf16"], rel=0.05)
+
+
+@pytest.mark.parametrize(("settings", "message"), [([], "fp8 has no effect"), ([WIDE], "nothing: k_proj, v_proj.")])
+def test_layers_that_stay_in_bf16_are_named(tmp_path, caplog, settings, message):
+    caplog.set_level("INFO", "vlm")
+    prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["train.precision=fp8", *settings]))
+    assert message in caplog.text
