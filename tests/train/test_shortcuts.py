@@ -24,7 +24,8 @@ def test_a_replaced_image_is_not_taken_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "train", train_and_replace)
     losses = []
     for gib in (0, 1):
-        settings = ["data.workers=0", f"train.feature_cache_gib={gib}", f"output={tmp_path / str(gib)}"]
+        settings = ["train.batch_size=14", "data.workers=0"]  # every step has all rows, and none is read ahead
+        settings += [f"train.feature_cache_gib={gib}", f"output={tmp_path / str(gib)}"]
         losses.append(metrics(train_model(tiny_recipe(tmp_path), settings).output, "loss", "grad_norm"))
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
