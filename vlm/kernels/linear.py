@@ -1,7 +1,8 @@
-"""Matrix products.
+"""Matrix products, which take a detour on a CPU where PyTorch's own way is slow.
 
 PyTorch gives fp32 products on an x86 CPU to MKL, which runs at under half speed on AMD processors. oneDNN ships in
-the same wheel and does not mind the vendor, but on Intel's it is the slower of the two.
+the same wheel and does not mind the vendor, but on Intel's it is the slower of the two. A CPU without bf16
+instructions multiplies several times faster in fp32, in which the sums are taken either way.
 """
 
 import platform
@@ -13,47 +14,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _is_amd() -> bool:
+def _describe_cpu() -> str:
     try:
         with Path("/proc/cpuinfo").open() as file:
-            return "AuthenticAMD" in file.read(200)
+            return file.read(8192)  # the first core's vendor and flags
     except OSError:
-        return "AuthenticAMD" in platform.processor()
+        return platform.processor()
 
 
-_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and _is_amd()
+_CPU = _describe_cpu()
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AuthenticAMD" in _CPU
+_LACKS_BF16 = "bf16" not in _CPU
 _SMALLEST_PRODUCT = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
+_FEWEST_ROWS_TO_WIDEN = 64  # for fewer, copying the weight to fp32 costs more than it saves
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(..., in) × (out, in) -> (..., out)."""
-    if not _suits_onednn(x, weight.shape[0]):
+    if not _takes_detour(x, weight.shape[0]):
         return F.linear(x, weight, bias)
     return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).unflatten(0, x.shape[:-1])
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """(m, k) × (k, n) -> (m, n), for hand-written passes: it records no gradient."""
-    return _onednn_linear(a, b.T) if _suits_onednn(a, b.shape[1]) else a.detach() @ b.detach()
+    return _detour(a, b.T) if _takes_detour(a, b.shape[1]) else a.detach() @ b.detach()
 
 
-def _suits_onednn(x: Tensor, columns: int) -> bool:
-    eager_cpu = _PREFERS_ONEDNN and x.is_cpu and not torch.compiler.is_compiling()
-    return eager_cpu and x.dtype == torch.float32 and x.dim() > 1 and x.numel() * columns >= _SMALLEST_PRODUCT
+def _takes_detour(x: Tensor, columns: int) -> bool:
+    if not x.is_cpu or torch.compiler.is_compiling() or x.dim() < 2 or x.numel() * columns < _SMALLEST_PRODUCT:
+        return False
+    if x.dtype == torch.bfloat16:
+        return _LACKS_BF16 and x.shape[:-1].numel() >= _FEWEST_ROWS_TO_WIDEN
+    return _PREFERS_ONEDNN and x.dtype == torch.float32
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+@torch.no_grad()
+def _detour(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype == torch.bfloat16:
+        return linear(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()  # any other strides get a slow reference kernel
-    with torch.no_grad():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _onednn_linear(x, weight, bias)
+        return _detour(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-ELEMENTS_AT_ONCE = 2**22  # bounds the fp32 copies
+ELEMENTS_AT_ONCE = {"cpu": 2**16, "cuda": 2**22}  # bounds the fp32 copies; on a CPU, to what stays in its cache
 
 
 class Update(NamedTuple):
@@ -28,7 +28,8 @@ def rounded_update(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, grad_scale: Tensor, update: Update
 ) -> None:
     generator = torch.Generator(param.device).manual_seed(update.seed)
-    for chunk in zip(*(x.view(-1).split(ELEMENTS_AT_ONCE) for x in (param, exp_avg, exp_avg_sq, grad)), strict=True):
+    size = ELEMENTS_AT_ONCE[param.device.type]
+    for chunk in zip(*(x.view(-1).split(size) for x in (param, exp_avg, exp_avg_sq, grad)), strict=True):
         p, m, v, g = (x.float() for x in chunk)
         g *= grad_scale
         m.lerp_(g, 1 - update.beta1)
