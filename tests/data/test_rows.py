@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tests.support.datafiles import CONTAINERS, as_text, write_rows, write_workbook
 from vlm.config.recipe import DataSection, Source
 from vlm.data.rows import jsonfiles, list_files, open_file, open_rows, plain_names
+from vlm.data.rows.hub import open_hub
 from vlm.errors import InputError, RowError
 
 ANSWERS = ["007", "NA", "None", "null", "1,5", "1e3", "TRUE", 'a "b"; c', "two\nlines", " spaced", "café – 5 €"]
@@ -278,6 +279,21 @@ def test_a_hub_data_set_may_keep_its_images_in_an_archive(tmp_path, monkeypatch)
     found, missing = file.scan()
     assert found == file[0] and found["image"]["bytes"] == b"undecoded"
     assert isinstance(missing, RowError) and "b.png" in str(missing)
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train.tsv", "metadata.csv"])
+def test_a_hub_tables_cells_stay_text(name, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    answers = ["007", "1.50"] if name == "metadata.csv" else ["007", "1.50", "NA"]
+    (folder := tmp_path / "set" / "train").mkdir(parents=True)
+    lines = "\n".join(["file_name,answer", *(f"a.png,{answer}" for answer in answers)])
+    (folder / name).write_text(lines.replace(",", "\t") if name.endswith("tsv") else lines)
+    if name == "metadata.csv":
+        (folder / "a.png").write_bytes(b"undecoded")
+    rows = open_hub(Source(path=str(folder.parent), split="train"))  # `datasets` reads a folder like a repository
+    assert [row["answer"] for row in rows] == answers
 
 
 def test_reading_imports_neither_torch_nor_datasets(tmp_path):

@@ -4,8 +4,9 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
@@ -63,8 +64,23 @@ def open_hub(source: Source) -> RowFile:
     except ImportError:
         raise InputError(f"{not_local}. To read it from the hub, run: pip install datasets") from None
     try:
-        dataset = datasets.load_dataset(source.path, source.subset, split=source.split)
+        dataset = _load(datasets, source)
     except Exception as error:  # from the network, the hub or the data set's own files
         remedy = "Check the name, and the source's `subset` and `split`."
         raise InputError(f"{not_local}, and the hub did not give it: {error}\n{remedy}") from None
     return HubRows(f"{source.path} ({source.split})", dataset)
+
+
+def _load(datasets: ModuleType, source: Source) -> Any:
+    """`datasets` guesses the types of a CSV file's columns, and `007` becomes 7. So that is read again, as text."""
+    load = partial(datasets.load_dataset, source.path, source.subset, split=source.split)
+    dataset = load()
+    cells = {name: datasets.Value("string") for name, kind in dataset.features.items() if type(kind) is datasets.Value}
+    as_text = datasets.Features(dataset.features | cells)
+    if dataset.info.builder_name == "csv":
+        return load(features=as_text, na_filter=False)
+    if dataset.info.builder_name == "imagefolder":
+        splits = datasets.load_dataset_builder(source.path, source.subset).config.data_files.values()
+        if any(file.endswith(".csv") for files in splits for file in files):
+            return load(features=as_text)
+    return dataset
