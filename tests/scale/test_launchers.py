@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.distributed import TCPStore
 
 from tests.support.jobs import FORK
 from tests.support.ranks import PATIENCE
@@ -16,7 +17,7 @@ from tests.support.runs import KEYS, train_on
 from vlm import InputError, load_recipe, train_model
 from vlm.cli import main
 from vlm.config.presets import ROOT
-from vlm.parallel.cluster import first_host, launched_as
+from vlm.parallel.cluster import first_host, launched_as, meet
 from vlm.train.trainer import Trainer
 
 
@@ -53,6 +54,21 @@ def test_two_torchrun_nodes_train_like_one_process(recipe_file):
     assert [node.returncode for node in nodes] == [0, 0], output
     assert output.count("Done.") == 1
     assert_trained_like_one_process(recipe_file, (2, 1))
+
+
+def test_restarted_ranks_meet_again_and_see_nothing_of_their_last_start(monkeypatch):
+    """torchrun keeps its store, and counts a restart only on the node whose rank failed."""
+    agent = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(agent.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+    def start(rank, restarts):
+        own = {"RANK": str(rank), "WORLD_SIZE": "2", "TORCHELASTIC_RESTART_COUNT": str(restarts)}
+        monkeypatch.setattr(os, "environ", shared | own)
+        monkeypatch.setattr("vlm.parallel.cluster._store", None)
+        return meet()
+
+    assert [start(rank, 0).add("arrivals", 1) for rank in (0, 1)] == [1, 2]
+    assert [start(rank, restarts=rank).add("arrivals", 1) for rank in (0, 1)] == [1, 2]
 
 
 def srun(tasks, log, *arguments):
