@@ -1,6 +1,7 @@
 """Messages and progress bars. They go to stderr, so that stdout holds results alone."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -10,8 +11,16 @@ from functools import cache
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+
+class _Stderr(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends a `| tee log` at once, and the run must outlive it to save its step."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 log = logging.getLogger("vlm")
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = _Stderr(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 SECONDS_BETWEEN_LINES = 15
 

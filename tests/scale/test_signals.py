@@ -79,3 +79,18 @@ def test_a_script_needs_no_main_guard_and_survives_a_signal_to_its_group(endless
     assert "Traceback" not in errors
     wait_until(lambda: not session_members(script.pid), A_MINUTE)
     assert_saved_its_last_step(tmp_path / "run")
+
+
+def test_a_run_saves_its_step_although_ctrl_c_has_ended_the_reader_of_its_messages(endless, tmp_path):
+    """As in `vlm train ... 2>&1 | tee log`. Validation has a message for every step."""
+    load_recipe(endless, ["data.valid_fraction=0.1", "train.valid_every=1"]).save(tmp_path / "recipe.yaml")
+    command = [sys.executable, "-m", "vlm", "train", tmp_path / "recipe.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            next(line for line in process.stdout if b"validation loss" in line)
+            process.stdout.close()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(A_MINUTE) == 0
+        finally:
+            process.kill()
+    assert_saved_its_last_step(tmp_path / "run")
