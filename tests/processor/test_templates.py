@@ -248,3 +248,11 @@ def test_a_continuation_is_the_tokenizers_own_encoding(kind):
     processor = processor_for(None, kind)
     assert processor.continuation(Turn("user", ("The mug",))).ids.tolist() == processor.tokenizer.encode("The mug")
     assert len(processor.continuation(Turn("user", ()))) == 1
+
+
+def test_a_whole_models_template_that_takes_only_lists_serves_its_decoder_alone():
+    form = "{% for m in messages %}{{ m['role'] }}: CONTENT{{ eos_token }}{% endfor %}"
+    form += "{{ 'assistant:' * add_generation_prompt }}"
+    parts = "{% for part in m['content'] | selectattr('type', 'equalto', 'text') %}{{ part['text'] }}{% endfor %}"
+    listed, plain = (processor_for(form.replace("CONTENT", content)) for content in (parts, "{{ m['content'] }}"))
+    assert listed.encode(TWO_ROUNDS, None).ids.tolist() == stock_ids(plain.tokenizer, TWO_ROUNDS)

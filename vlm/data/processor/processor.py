@@ -19,7 +19,13 @@ from vlm.console import warn_once
 from vlm.data.conversation import Conversation, Turn
 from vlm.data.images import AnyImage
 from vlm.data.processor.encoder import CUT, SEAM, Encoder
-from vlm.data.processor.jinja import BYTE_TEMPLATE, accepting_images, default_template, with_fixed_date
+from vlm.data.processor.jinja import (
+    BYTE_TEMPLATE,
+    accepting_images,
+    accepting_strings,
+    default_template,
+    with_fixed_date,
+)
 from vlm.data.processor.stock import compose_stock, generation_stops, read_stock, template_of
 from vlm.data.processor.template import ChatTemplate
 from vlm.data.processor.tiles import ImageFit, Tiler
@@ -262,6 +268,9 @@ def compose_processor(
     image_fit: ImageFit | None = None,
 ) -> Processor:
     """The processor of a model made from parts. Only a tower adds tokens, and `tokenizer` is left as it is."""
+    if (own := template_of(tokenizer)) and (template := accepting_strings(own, tokenizer.special_tokens_map)) != own:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = template
     if config.vision:
         return Processor(compose_stock(tokenizer, config, tower_folder, image_fit), config.tokens_per_tile)
     if config.language.family == "qwen2" and not type(tokenizer).__name__.startswith("Qwen2"):
