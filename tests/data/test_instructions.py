@@ -120,6 +120,8 @@ def test_long_rows_are_cut_at_a_turn_or_reported(tmp_path, opened, processor, ca
         ({"prompt": [{"role": "user", "content": "Why?"}], "completion": "So."}, None),
         ({"question": '["a", "b"] or {}?', "answer": "So."}, None),
         ({"question": '{"key": true}', "answer": "So."}, None),
+        ({"scan": "0.png", "question": "What?", "answer": "It."}, "`scan`"),
+        ({"id": "7.jpg", "question": "Which file?", "answer": "cat.png"}, None),
         ({"question": '["caf\\u00e9"]', "answer": "So."}, None),
     ],
 )

@@ -18,7 +18,7 @@ MAYBE_IMAGES = ("file_name", "filename", "file", "path", "photo", "picture")  # 
 
 _PLACEHOLDER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
 _NUMBERED = re.compile(r"image_?(\d{1,2})")
-_IMAGE_NAME = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?|avif)\s*$", re.IGNORECASE)
+IMAGE_NAME = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?|avif)\s*$", re.IGNORECASE)
 
 
 def row_images(fields: Fields, folder: Path) -> list[ImageSource]:
@@ -34,7 +34,7 @@ def row_images(fields: Fields, folder: Path) -> list[ImageSource]:
     more = [image for _, key in numbered for image in sources(key)]
     if single or more:
         return more if more[: len(single)] == single else single + more
-    likely = [key for key in MAYBE_IMAGES if isinstance(fields.get(key), str) and _IMAGE_NAME.search(fields[key])]
+    likely = [key for key in MAYBE_IMAGES if isinstance(fields.get(key), str) and IMAGE_NAME.search(fields[key])]
     return next(filter(None, (sources(key) for key in (*OTHER_IMAGES, *likely) if key in fields)), [])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from vlm.batch import Example
 from vlm.config.recipe import Recipe
 from vlm.console import log
+from vlm.data.formats.unread import UNREAD_REMEDY
 from vlm.data.instructions.corpus import Corpus
 from vlm.data.instructions.decoding import decode_images
 from vlm.data.instructions.sampler import Sampler, hold_out
@@ -119,7 +120,7 @@ class InstructionDataset:
             names = ", ".join(f"`{name}`" for name in sorted(unread))
             warnings.append(
                 f"The model will not see what stands in {names}, first in {self.corpus.origin(min(unread.values()))}. "
-                "If the answers depend on it, write it into the question."
+                f"{UNREAD_REMEDY}"
             )
         return warnings
 
