@@ -50,6 +50,8 @@ def chat(
 
 def user_turn(text: str, images: AnyImages = ()) -> Turn:
     """Text and images, placed as they would be in a training row. An image that cannot be read is refused here."""
+    if not isinstance(images, AnyImage | Sequence | None):
+        raise InputError(f"Give an image as a path, bytes or a Pillow image, not as {type(images).__name__}.")
     images = [images] if isinstance(images, AnyImage) else images
     if not images:
         return Turn("user", (text,))
@@ -80,7 +82,8 @@ class Dialogue:
         max_tiles: int | None = None,
     ) -> None:
         self._model, self._processor = load_model(model, precision, max_tiles=max_tiles)
-        self._system, self._special_tokens = system, special_tokens
+        self._system = system
+        self._special_tokens = [special_tokens] if isinstance(special_tokens, str) else special_tokens
         self._max_new_tokens, self._sampling = max_new_tokens, sampling
         self._history: list[Turn] = []
         self.was_cut = False  # whether the last answer ran into `max_new_tokens`; a continued text has no end to miss

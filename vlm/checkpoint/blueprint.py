@@ -16,6 +16,7 @@ from vlm.config.recipe import Lora, ModelSection
 from vlm.console import warn_once
 from vlm.data.processor import Processor
 from vlm.files import user_path
+from vlm.model import part_of
 from vlm.parallel.parameters import pieces
 
 
@@ -58,11 +59,15 @@ def resolve_model(model: ModelSection, seed: int = 0) -> Blueprint:
         warn_once(f"{decoder.name} says that its head is tied, but stores a different one. It is loaded untied.")
         config = config.replace(language=config.language.replace(tied=False))
 
-    references = {part: source.contents.reference for part, source in sources.items()}
+    weights = starting_weights(config, sources, seed)
+    for part, source in sources.items():
+        if unused := sorted(name for name in source.contents.weights if part_of(name) == part and name not in weights):
+            warn_once(f"model.{part} leaves out {len(unused)} tensors of {source.name}, such as {unused[0]}.")
+    references = {part: source.contents.references[part] for part, source in sources.items()}
     return Blueprint(
         config=config,
         processor=result.processor,
-        weights=starting_weights(config, sources, seed),
+        weights=weights,
         origin=Origin(parts=references, seed=seed, is_stock=is_unchanged and not sources["language"].is_ours),
         conventions=conventions if is_unchanged else Conventions(sampling=conventions.sampling),
         files=sorted({file for source in sources.values() for file in source.contents.files}),
@@ -75,6 +80,8 @@ def open_model(name: str | Path, max_tiles: int | None = None) -> Blueprint:
     checkpoint = find_checkpoint(user_path(name))
     if checkpoint is None:
         return resolve_model(ModelSection(pretrained=str(name), max_tiles=max_tiles))
+    if checkpoint.state.get("template") == "plain":
+        warn_once(f"{name} was trained with data.template=plain, and has not learned to answer in a chat template.")
     description = checkpoint.description
     return Blueprint(
         config=description.config,

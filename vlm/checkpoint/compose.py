@@ -1,6 +1,7 @@
 """From a recipe's `model` section to a config and a processor, without any weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -40,7 +41,7 @@ def _from_whole(source: Pretrained, model: ModelSection) -> Sketch:
     if model.tokenizer is None:
         processor = Processor.load(source.processor_folder, config, model.max_tiles, model.image_fit)
     elif config.vision is None:
-        processor = compose_processor(_tokenizer(model.tokenizer), config, None, None)
+        processor = compose_processor(_other_tokenizer(model.tokenizer, source), config, None, None)
     else:
         raise InputError(f"{source.name} brings its own tokenizer and image tokens. Remove model.tokenizer.")
     if (processor.image_token_id or 0) >= config.language.vocabulary:
@@ -143,13 +144,27 @@ def _new_projector(model: ModelSection, vision: VisionConfig) -> ProjectorConfig
 
 def _new_processor(model: ModelSection, config: ModelConfig, sources: Mapping[str, Pretrained]) -> Processor:
     decoder, tower = sources.get("language"), sources.get("vision")
-    if model.tokenizer is not None or decoder is None:
+    if decoder is None:
         tokenizer = _tokenizer(model.tokenizer or "bytes")
+    elif model.tokenizer is not None:
+        tokenizer = _other_tokenizer(model.tokenizer, decoder)
     elif config.vision is None and decoder.parts.vision is None:
         return Processor.load(decoder.processor_folder, config)
     else:
         tokenizer = load_tokenizer(str(decoder.processor_folder))
     return compose_processor(tokenizer, config, tower.processor_folder if tower else None, model.image_fit)
+
+
+def _other_tokenizer(name: str, decoder: Pretrained) -> Any:
+    tokenizer = _tokenizer(name)
+    with suppress(InputError):  # weights that were saved without a tokenizer
+        own = load_tokenizer(str(decoder.processor_folder)).get_vocab()
+        if moved := len(own.items() - tokenizer.get_vocab().items()):
+            warn_once(
+                f"model.tokenizer lacks or renumbers {moved:,} of the {len(own):,} tokens of {decoder.name}, whose "
+                "embeddings then stand for other text. Remove model.tokenizer, unless that is meant."
+            )
+    return tokenizer
 
 
 def _tokenizer(name: str) -> Any:

@@ -9,7 +9,7 @@ from vlm.checkpoint.huggingface.adapter import write_adapter
 from vlm.checkpoint.huggingface.write import write_model
 from vlm.checkpoint.specs import merged
 from vlm.errors import InputError, RunError, did_you_mean
-from vlm.files import publishing, user_path
+from vlm.files import filling, user_path
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -21,7 +21,7 @@ def export_model(model: str | Path, out: str | Path, *, adapter: bool = False, d
     """
     target = user_path(out).resolve()
     if dtype not in DTYPES:
-        raise InputError(f"The dtype cannot be {dtype}. {did_you_mean(dtype, DTYPES)}")
+        raise InputError(f"The dtype cannot be {dtype}. {did_you_mean(str(dtype), DTYPES)}")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one, or remove it first.")
     blueprint = open_model(model)
@@ -29,8 +29,7 @@ def export_model(model: str | Path, out: str | Path, *, adapter: bool = False, d
         raise InputError(f"{model} was not trained with train.lora, so it has no adapter. Export it whole.")
 
     try:
-        with publishing(target) as scratch:
-            scratch.mkdir()
+        with filling(target) as scratch:
             if adapter:
                 write_adapter(scratch, blueprint, DTYPES[dtype], published_as=target)
             else:

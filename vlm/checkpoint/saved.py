@@ -18,7 +18,7 @@ from vlm.checkpoint.description import Description
 from vlm.checkpoint.lazy import LazyTensor, Shape, Weights, assembled
 from vlm.checkpoint.specs import fill_pieces
 from vlm.checkpoint.tensor_files import read_json, read_tensors, write_json
-from vlm.console import log
+from vlm.console import log, warn_once
 from vlm.data.processor import Processor
 from vlm.errors import InputError
 from vlm.files import sync
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 MANIFEST, DESCRIPTION, STATE, PROCESSOR = "manifest.json", "model.json", "state.json", "processor"
+RUN_MARK = ".recipe.yaml"  # only a run has this file
 STEP_FOLDER = re.compile(r"step-(\d+)")
 MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's, stored under these names below their parameter's
 OFFSETS_KEY = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint notes each chunk's place in its tensor
@@ -80,6 +81,16 @@ class Checkpoint:
     @property
     def fingerprint(self) -> str:
         return f"{zlib.crc32(repr([self.checksums[file.name]['crc32'] for file in self.files]).encode()):08x}"
+
+    def fingerprint_of(self, part: str) -> str:
+        """For a part that the run leaves as it came, the same in all its checkpoints and models."""
+        description = self.description
+        if part in (*description.trained_parts, *(description.lora.parts if description.lora else ())):
+            return self.fingerprint
+        source, config = description.origin.parts.get(part), getattr(description.config, part)
+        settings = config and config.model_dump(mode="json", exclude_defaults=True)
+        start = json.dumps([source.fingerprint if source else description.origin.seed, settings], sort_keys=True)
+        return f"{zlib.crc32(start.encode()):08x}"
 
     @cached_property
     def tensors(self) -> Weights:
@@ -135,7 +146,7 @@ def first_whole(folders: Iterable[Path], group: dist.ProcessGroup | None = None)
 
 def find_checkpoint(folder: Path) -> Checkpoint | None:
     """The newest state in a checkpoint, a folder of them or a run. None for a folder that is not ours."""
-    if (folder / "config.json").is_file() and not (folder / DESCRIPTION).is_file():
+    if (folder / "config.json").is_file() and not any((folder / name).is_file() for name in (DESCRIPTION, RUN_MARK)):
         return None
     if (folder / DESCRIPTION).is_file() or (folder / MANIFEST).is_file():
         return Checkpoint.open(folder)
@@ -153,6 +164,8 @@ def find_checkpoint(folder: Path) -> Checkpoint | None:
         return None
     if (checkpoint := first_whole(candidates)) is None:
         raise InputError(f"{folder} has no whole checkpoint. Train until it has one, or name another model.")
+    if (folder / RUN_MARK).is_file() and checkpoint.folder.name != "model":
+        warn_once(f"{folder} has not finished. Its checkpoint of step {checkpoint.step:,} is used.")
     return checkpoint
 
 

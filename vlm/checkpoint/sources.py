@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from vlm.checkpoint.description import Conventions, Parts, Reference
 from vlm.checkpoint.huggingface.hub import Repository, open_repository
 from vlm.checkpoint.huggingface.read import read_parts, read_weights
 from vlm.checkpoint.lazy import Weights, with_grid, with_mean_rows
-from vlm.checkpoint.saved import PROCESSOR, Checkpoint, find_checkpoint
+from vlm.checkpoint.saved import PROCESSOR, RUN_MARK, Checkpoint, find_checkpoint
 from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD, drawn, merged, tensor_specs
 from vlm.checkpoint.tensor_files import fingerprint
 from vlm.config.architecture import ModelConfig
@@ -22,7 +22,7 @@ from vlm.model import part_of
 class Contents(NamedTuple):
     weights: Weights  # under our names, with any adapters merged
     conventions: Conventions
-    reference: Reference
+    references: dict[str, Reference]  # by part
     files: list[Path]
 
 
@@ -53,8 +53,11 @@ def open_pretrained(name: str) -> Pretrained:
 
 def _our_contents(checkpoint: Checkpoint) -> Contents:
     weights = merged(whole_weights(checkpoint), checkpoint.description.lora)
-    reference = Reference(name=str(checkpoint.folder), fingerprint=checkpoint.fingerprint)
-    return Contents(weights, checkpoint.description.conventions, reference, checkpoint.files)
+    name = str(checkpoint.folder)
+    references = {
+        part: Reference(name=name, fingerprint=checkpoint.fingerprint_of(part)) for part in Parts.model_fields
+    }
+    return Contents(weights, checkpoint.description.conventions, references, checkpoint.files)
 
 
 def _their_contents(repository: Repository, parts: Parts) -> Contents:
@@ -62,7 +65,8 @@ def _their_contents(repository: Repository, parts: Parts) -> Contents:
     reference = Reference(
         name=repository.name, revision=repository.revision, fingerprint=fingerprint(repository.tensors)
     )
-    return Contents(weights, conventions, reference, [repository.folder / file for file in repository.weight_files])
+    files = [repository.folder / file for file in repository.weight_files]
+    return Contents(weights, conventions, dict.fromkeys(Parts.model_fields, reference), files)
 
 
 def starting_weights(config: ModelConfig, sources: Mapping[str, Pretrained], seed: int) -> Weights:
@@ -93,19 +97,22 @@ def whole_weights(checkpoint: Checkpoint) -> Weights:
     """A checkpoint's own weights, with the frozen ones from where they first came. Adapters stay apart."""
     config, origin, stored = checkpoint.description.config, checkpoint.description.origin, checkpoint.weights
     incomplete = {part_of(name) for name in tensor_specs(config) if name not in stored}
-    references = {part: reference for part, reference in origin.parts.items() if part in incomplete}
-    opened = {reference: _reopen(reference, checkpoint) for reference in set(references.values())}
-    base = starting_weights(config, {part: opened[reference] for part, reference in references.items()}, origin.seed)
-    return base | stored
+    reopen, sources = cache(_reopen), {}
+    for part in sorted(incomplete & origin.parts.keys()):
+        reference = origin.parts[part]
+        context = f"{checkpoint.folder} holds only what was trained, and takes its other weights from {reference}"
+        try:
+            sources[part] = reopen(str(reference))
+            found = sources[part].contents.references[part]
+        except InputError as error:
+            raise InputError(f"{context}. {error}") from None
+        if found.fingerprint != reference.fingerprint:
+            raise InputError(f"{context}, which has changed since. Put the earlier weights back there.")
+    return starting_weights(config, sources, origin.seed) | stored
 
 
-def _reopen(reference: Reference, checkpoint: Checkpoint) -> Pretrained:
-    context = f"{checkpoint.folder} holds only what was trained, and takes its other weights from {reference}"
-    try:
-        source = open_pretrained(str(reference))
-        found = source.contents.reference
-    except InputError as error:
-        raise InputError(f"{context}. {error}") from None
-    if found.fingerprint != reference.fingerprint:
-        raise InputError(f"{context}, which has changed since. Put the earlier weights back there.")
-    return source
+def _reopen(name: str) -> Pretrained:
+    """A run removes its older checkpoints, but the newer ones have the same frozen parts."""
+    path = Path(name)
+    is_pruned = path.parent.name == "checkpoints" and not path.exists() and (path.parents[1] / RUN_MARK).is_file()
+    return open_pretrained(str(path.parents[1]) if is_pruned else name)
