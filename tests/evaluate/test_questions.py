@@ -41,6 +41,8 @@ def pixels(tmp_path, pictures):
         {"image": "0.png", "text": "Colour?", "label": "Teal"},
         {"imgname": "0.png", "query": "Colour?", "label": "Teal"},
         {"image_id": 0, "question": "Colour?", "answers": [{"answer": "Teal", "answer_id": 1}]},
+        {"image_id": 1, "file_name": "0.png", "question": "Colour?", "answer": "Teal"},
+        {"image_id": 9, "image_1": "0.png", "question": "Colour?", "answer": "Teal"},
         {"images": ["0.png"], "instruction": "<image>\nColour?", "input": "", "output": "Teal"},
         {
             "image": "0.png",
@@ -185,3 +187,29 @@ def test_benchmark_presets():
     }
     with pytest.raises(InputError, match="Did you mean textvqa"):
         load_benchmark("text-vqa")
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "Sum?"}, "Add.\nSum?"),
+        ({"question": "Sum?\nA. 1\nB. 0", "choices": ["1", "0"]}, "Add.\nSum?\nA. 1\nB. 0"),
+        ({"question": "Context: Add.\nSum?"}, "Context: Add.\nSum?"),
+    ],
+)
+def test_a_hint_is_shown_once(write_rows, caplog, row, prompt):
+    (question,) = read(write_rows([row | {"hint": "Add.", "answer": "A"}]))
+    assert spoken(question) == [("user", [prompt])] and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        ({"answer": "4", "context": "x is 3."}, "will not see `context`"),
+        ({"answer": "4", "scan": "0.png"}, "will not see `scan`"),
+        ({"response": "4", "reference": "Euclid, book 7"}, "is scored against `reference`"),
+    ],
+)
+def test_columns_that_go_unused_are_named(write_rows, caplog, columns, warning):
+    read(write_rows([{"question": "x + 1?"} | columns]))
+    assert warning in caplog.text

@@ -14,7 +14,7 @@ from vlm.checkpoint.store import CheckpointWriter
 from vlm.config.recipe import DataSection, EvalSection, ModelSection
 from vlm.data.images import load_image
 from vlm.errors import InputError
-from vlm.evaluate import answering, score_predictions, scorer_for_training
+from vlm.evaluate import Scorer, answering, score_predictions
 from vlm.evaluate.run import evaluate_model
 from vlm.model import Model
 from vlm.parallel.parameters import pieces
@@ -217,4 +217,4 @@ def test_the_trainers_scorer_agrees_with_eval(model, rows, write_rows, tmp_path)
         row["answers"] = [answer]
     section = EvalSection(questions=str(write_rows(rows)), max_new_tokens=NEW_TOKENS, limit=8)
     loaded, processor = load_model(model, "fp32")
-    assert scorer_for_training(section, DataSection(train="unused"))(loaded, processor) == 50
+    assert Scorer(section, DataSection(train="unused"), has_tower=True)(loaded, processor) == 50

@@ -115,3 +115,54 @@ def test_the_command_needs_no_torch(write_rows, tmp_path):
     assert "[red]x" in text and "\x1b" not in text
     refusal = run("exakt")
     assert (refusal.returncode, refusal.stdout) == (2, "") and "Did you mean exact" in refusal.stderr
+
+
+@pytest.mark.parametrize("name", ["{}.png", "{}/1.png"])
+@pytest.mark.parametrize("ids", [[], [0, 1, 2], [3, 2, 1]])
+def test_references_go_by_the_image_when_ids_are_row_numbers(write_rows, name, ids):
+    rows = [
+        {"image": name.format(colour), "question": "Colour?", "answer": colour} for colour in ("red", "tan", "teal")
+    ]
+    given = [
+        {"question_id": n, "image": r["image"], "question": "Colour?", "prediction": r["answer"]}
+        for n, r in enumerate(rows, 1)
+    ]
+    references = [row | {"id": each} for row, each in zip(rows, ids, strict=True)] if ids else rows
+    result = score_predictions(write_rows(given), "exact", answers=write_rows(references, "references.jsonl"))
+    assert (result.score, result.n) == (100, 3)
+
+
+def test_an_id_does_not_lend_another_images_reference(write_rows):
+    given = [{"id": n, "image": f"{name}.png", "question": "Red?", "prediction": "no"} for n, name in enumerate("ab")]
+    references = [{"id": n, "image": f"{name}.png", "question": "Red?", "answer": "no"} for n, name in enumerate("ac")]
+    result = score_predictions(write_rows(given), "exact", answers=write_rows(references, "references.jsonl"))
+    assert (result.n, len(result.problems)) == (3, 2)
+
+
+def test_a_comparison_goes_by_what_is_asked(write_rows):
+    def asking(questions, scores, name):
+        return write_rows(rows_scoring(scores, question=[f"Is it {each}?" for each in questions]), name)
+
+    ours = asking("abc", [1, 1, 0], "ours.jsonl")
+    reordered = score_predictions(ours, "exact", against=asking("cba", [0, 1, 1], "reordered.jsonl")).against
+    assert (reordered.better, reordered.worse) == (0, 0)
+    wrapped = write_rows(rows_scoring([1, 0, 0], question=[f"USER: Is it {each}? Be brief." for each in "abc"]))
+    assert score_predictions(ours, "exact", against=wrapped).against.better == 1
+    with pytest.raises(InputError, match="same questions"):
+        score_predictions(ours, "exact", against=asking("xyz", [1, 1, 0], "other.jsonl"))
+
+
+@pytest.mark.parametrize("column", ["choices", "options"])
+@pytest.mark.parametrize("prediction", ["B", "The answer is B because 1 + 1 is 2.", "B, since 1 + 1 is 2."])
+def test_a_number_among_numbers_is_the_option_itself(write_rows, column, prediction):
+    assert (
+        score_predictions(write_rows([{column: [1, 2, 3], "answer": 2, "prediction": prediction}]), "choice").score
+        == 100
+    )
+
+
+def test_a_report_never_replaces_the_predictions(write_rows):
+    path = write_rows(rows_scoring([1, 0], kind="xy"))
+    with pytest.raises(InputError, match="would replace"):
+        score_predictions(path, "exact", report=path)
+    assert set(score_predictions(path, "exact", by="kind").breakdown["kind"]) == {"x", "y"}

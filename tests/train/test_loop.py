@@ -16,6 +16,7 @@ from tests.support.recipes import metrics, tiny_recipe, write_conversations
 from vlm import InputError, RunError, chat, check_data, export_model, load_recipe, train_model
 from vlm.checkpoint import load_model
 from vlm.checkpoint.blueprint import resolve_model
+from vlm.checkpoint.saved import Checkpoint
 from vlm.config.recipe import TrainSection
 from vlm.data.processor import load_tokenizer
 from vlm.parallel.stage import balanced_stages
@@ -195,9 +196,28 @@ def test_an_edit_of_the_runs_own_recipe_is_noticed(tmp_path):
     assert load_recipe(resolved.with_name("recipe.1.yaml")).train.steps == 3
 
 
-def test_a_finished_model_outlives_its_checkpoints(tmp_path):
+def test_a_change_that_would_train_nothing_leaves_the_record_alone(tmp_path):
     recipe = tiny_recipe(tmp_path, "llama")
-    shutil.rmtree(train_model(recipe).output / "checkpoints")
+    run = train_model(recipe).output
+    with pytest.raises(InputError, match="has finished, so nothing would train"):
+        train_model(recipe, ["train.lr=0.5", "train.allow_changes=true"])
+    assert load_recipe(run / "recipe.yaml").train.lr == 1e-3
+    with pytest.raises(InputError, match="up to 9 samples are trained on again"):
+        train_model(recipe, ["train.steps=5", "train.batch_size=4"])
+
+
+def test_a_run_resumes_past_the_zeros_that_a_power_cut_leaves(tmp_path):
+    recipe = tiny_recipe(tmp_path, "llama")
+    with (train_model(recipe).output / "metrics.jsonl").open("ab") as file:
+        file.write(b"\0" * 99 + b"\n\n")
+    run = train_model(recipe, ["train.steps=4", "train.allow_changes=true"]).output
+    assert metrics(run, "step").flatten().tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("pattern", ["checkpoints", "checkpoints/*/processor"])
+def test_a_finished_model_outlives_its_checkpoints(tmp_path, pattern):
+    recipe = tiny_recipe(tmp_path, "llama")
+    shutil.rmtree(next(train_model(recipe).output.glob(pattern)))
     with pytest.raises(InputError, match="no checkpoint to carry on from"):
         train_model(recipe, ["train.steps=4", "train.allow_changes=true"])
     assert train_model(recipe).step == 3
@@ -211,12 +231,13 @@ def test_data_in_the_output_folder_is_not_taken_for_a_runs_record(tmp_path):
     assert data.read_text() == rows
 
 
-def test_a_folder_with_users_own_files_is_not_taken_over(tmp_path):
+@pytest.mark.parametrize("name", ["recipe.yaml", "config.json"])
+def test_a_folder_with_users_own_files_is_not_taken_over(tmp_path, name):
     recipe = load_recipe(tiny_recipe(tmp_path), [f"output={tmp_path}"])
-    (tmp_path / "recipe.yaml").write_text("# mine")
+    (tmp_path / name).write_text("# mine")
     with pytest.raises(InputError, match="is not a run"):
         train_model(recipe)
-    assert (tmp_path / "recipe.yaml").read_text() == "# mine"
+    assert (tmp_path / name).read_text() == "# mine"
 
 
 def test_an_image_that_fails_in_mid_run_stops_all_ranks_with_a_checkpoint(tmp_path):
@@ -258,18 +279,38 @@ def test_a_bad_validation_image_is_found_before_the_first_step(tmp_path):
 def test_the_best_scoring_checkpoint_is_kept_although_its_scoring_was_interrupted(tmp_path, monkeypatch):
     scores = iter([10.0, None, 30.0, 20.0])
 
-    def score(model, processor):
+    def score(*_):
         if (value := next(scores)) is None:
             raise KeyboardInterrupt
         return value
 
-    monkeypatch.setattr("vlm.train.session.scorer_for_training", lambda *_: score)
+    monkeypatch.setattr("vlm.evaluate.Scorer.__call__", score)
+    recipe = load_recipe(tiny_recipe(tmp_path), [f"eval.questions={tmp_path / 'train.json'}", "eval.every=1"])
     with pytest.raises(KeyboardInterrupt):
-        train_model(tiny_recipe(tmp_path), ["eval={questions: unused.json, every: 1}"])
-    run = train_model(tiny_recipe(tmp_path), ["eval={questions: unused.json, every: 1}"]).output
+        train_model(recipe)
+    run = train_model(recipe).output
     best, second = (load_model(folder)[0].state_dict() for folder in (run / "best", run / "checkpoints/step-000002"))
     assert_same_tensors(best, second, rtol=0)
     assert [json.loads(line)["score"] for line in (run / "scores.jsonl").read_text().splitlines()] == [10, 30, 20]
+
+
+@pytest.mark.parametrize(("rescored", "best"), [(40.0, 2), (60.0, 1)])
+def test_the_best_model_is_scored_again_when_the_questions_change(tmp_path, monkeypatch, rescored, best):
+    scores = iter([100.0, rescored, 50.0])
+    monkeypatch.setattr("vlm.evaluate.Scorer.__call__", lambda *_: next(scores))
+    recipe = load_recipe(tiny_recipe(tmp_path), [f"eval.questions={tmp_path / 'train.json'}", "eval.every=1"])
+    train_model(recipe, ["eval.limit=1", "train.steps=1"])
+    run = train_model(recipe, ["train.steps=2", "train.allow_changes=true"]).output
+    assert Checkpoint.open(run / "best").step == best
+
+
+def test_questions_with_images_are_refused_for_a_text_model_before_it_trains(tmp_path):
+    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), [f"eval.questions={write_conversations(tmp_path)}"])
+    with pytest.raises(InputError, match="reads only text"):
+        train_model(recipe)
+    assert not (tmp_path / "run").exists()
+    assert "reads only text" in check_data(recipe).errors[0]
+    assert "Did you mean q_proj?" in check_data(recipe, ["train.lora.targets=[q_prj]"]).errors[0]
 
 
 @pytest.mark.parametrize(

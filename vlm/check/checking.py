@@ -8,11 +8,15 @@ import numpy as np
 from vlm.check.report import DataReport, FileCount, Lengths
 from vlm.check.samples import describe
 from vlm.checkpoint.compose import sketch
+from vlm.config.architecture import ModelConfig
 from vlm.config.load import RecipeLike, load_recipe
 from vlm.config.recipe import Recipe
 from vlm.data.instructions import InstructionDataset
 from vlm.data.processor import Processor
 from vlm.data.text import TextDataset, is_text
+from vlm.errors import InputError
+from vlm.evaluate import Scorer
+from vlm.model import Model
 
 
 def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: int = 3) -> DataReport:
@@ -28,9 +32,19 @@ def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: in
     else:
         dataset = InstructionDataset(recipe, processor, model.config.language.vocabulary, decode=True)
         report = _instruction_report(recipe, dataset, processor, samples)
-    if fault := model.config.language.length_fault(dataset.longest):
-        report = replace(report, errors=[*report.errors, fault])
-    return report
+    faults = (model.config.language.length_fault(dataset.longest), _settings_fault(recipe, model.config))
+    return replace(report, errors=[*report.errors, *filter(None, faults)])
+
+
+def _settings_fault(recipe: Recipe, config: ModelConfig) -> str | None:
+    """What training would say of the layers that LoRA names, and of the `eval` section."""
+    try:
+        Model(config, lora=recipe.train.lora)
+        if recipe.eval is not None:
+            Scorer(recipe.eval, recipe.data, has_tower=config.vision is not None)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _text_report(recipe: Recipe, dataset: TextDataset, processor: Processor, samples: int) -> DataReport:

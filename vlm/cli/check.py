@@ -26,10 +26,12 @@ def check(
     from vlm.check.terminal import print_report
     from vlm.config.load import load_recipe
     from vlm.console import log
+    from vlm.data.pages import require_page
 
     loaded = load_recipe(recipe, overrides or [])
-    report = check_data(loaded, samples=samples)
     page = page or Path(f"{Path(loaded.output)}-check.html")
+    require_page(page)
+    report = check_data(loaded, samples=samples)
     try:
         write_page(report, page, title=Path(recipe).name)
     except OSError as error:  # the findings still stand

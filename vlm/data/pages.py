@@ -2,8 +2,11 @@
 
 import base64
 import io
+from pathlib import Path
 
 from PIL import Image
+
+from vlm.errors import InputError
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2128; --faint: #656d76; --paper: #fff; --card: #f6f8fa; --line: #d5dae0;
@@ -23,6 +26,12 @@ th { color: var(--faint); font-weight: 500; white-space: nowrap; }
 .card { margin: .75rem 0; padding: .75rem 1rem; border: 1px solid var(--line); border-radius: 8px;
   background: var(--card); }
 """
+
+
+def require_page(path: Path) -> None:
+    """A report replaces an earlier one, but never the data that it is about."""
+    if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report would replace {path}. Give it a name that ends in .html.")
 
 
 def thumbnail_uri(image: Image.Image, side: int) -> str:

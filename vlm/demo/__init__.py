@@ -15,7 +15,7 @@ from vlm.config.recipe import EvalSection, ModelSection, Recipe
 from vlm.console import log
 from vlm.demo.tasks import Task, digits, shapes
 from vlm.errors import HubError, InputError
-from vlm.evaluate import scorer_for_training
+from vlm.evaluate import Scorer
 from vlm.files import write_text
 from vlm.model import Model
 from vlm.parallel.parameters import materialize
@@ -23,7 +23,6 @@ from vlm.parallel.world import own_device
 from vlm.train import train_model
 from vlm.train.metrics import read_rows
 from vlm.train.run_folder import RunFolder
-from vlm.train.saver import Scorer
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,8 @@ def run_demo(out: Path | None, offline: bool = False) -> DemoResult:
     task = shapes() if offline else _digits_if_possible()
     out = out or Path(f"runs/demo-{task.name}")
     recipe, questions = _write_task(task, out)
-    score = scorer_for_training(EvalSection(questions=str(questions), max_new_tokens=task.longest_answer), recipe.data)
+    section = EvalSection(questions=str(questions), max_new_tokens=task.longest_answer)
+    score = Scorer(section, recipe.data, has_tower=True)
 
     log.info("Scoring the model before training.")
     before = _score_untrained(recipe, score)

@@ -1,6 +1,6 @@
 """Image-QA evaluation: questions, predictions, metrics and reports. Importing this does not import torch."""
 
 from vlm.evaluate.predictions import score_predictions
-from vlm.evaluate.training import scorer_for_training
+from vlm.evaluate.training import Scorer
 
-__all__ = ["score_predictions", "scorer_for_training"]
+__all__ = ["Scorer", "score_predictions"]

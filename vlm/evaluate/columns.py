@@ -160,7 +160,8 @@ def _answers(fields: Fields, name: str, choices: tuple[str, ...]) -> tuple[str, 
     ]
     letters = {str(index): letter for index, letter in enumerate(ascii_uppercase[: len(choices)])}
     # ScienceQA gives the option's index. In a table that is text like any other, and an option's own text wins.
-    is_index = isinstance(value, int) and not any(isinstance(each, int) for each in list_of(fields.get("choices")))
+    has_numbers = any(isinstance(each, int) for column in CHOICES for each in list_of(fields.get(column)))
+    is_index = isinstance(value, int) and not has_numbers
     return tuple(letters.get(text, text) if is_index or text not in choices else text for text in texts)
 
 

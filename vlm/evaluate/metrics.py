@@ -80,7 +80,7 @@ def relaxed(prediction: str, record: Record) -> Verdict:
 
 
 # A letter must close its phrase, or "A dog" and "I think" would be options.
-_LETTER = r"[(\[*]*([A-Z])(?:[)\]*]+[.:,]?|[.:]|(?=\n|$))(?=\s|$)"
+_LETTER = r"[(\[*]*([A-Z])(?:[)\]*]+[.:,]?|[.:]|,?(?= because| since)|(?=\n|$))(?=\s|$)"
 _OPENING_LETTER = re.compile(_LETTER)
 _STATED_LETTER = re.compile(rf"(?i:\b(?:answer|option|choice)(?: is)?)[:*\s]+{_LETTER}")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vlm.data.formats.values import as_text
 from vlm.data.images import image_source
+from vlm.data.pages import require_page
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.columns import (
     IMAGES,
@@ -45,6 +46,9 @@ def score_predictions(
     with, and `report` an HTML file to write, with thumbnails from the folder `images`.
     """
     find_metric(metric)
+    by = [by] if isinstance(by, str) else by
+    if report is not None:
+        require_page(Path(report))
     reading = Reading(images, encoding=encoding, delimiter=delimiter, sheet=sheet)
     records, problems = read_predictions(predictions, answers, reading)
     judged = judge(records, metric)

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
 
 from vlm.batch import ImageSource
-from vlm.console import log, progress
+from vlm.console import log, progress, warn_once
 from vlm.data.conversation import Conversation, Turn
 from vlm.data.formats import read_conversation
+from vlm.data.formats.unread import UNREAD_REMEDY, unread_columns
+from vlm.data.formats.values import Fields
 from vlm.data.images import load_image
 from vlm.errors import InputError, Problem, RowError
 from vlm.evaluate.columns import CONVERSATIONS, IMAGES, REFERENCES, Reading, Row, as_file, id_problems, read_rows
@@ -57,6 +60,14 @@ def read_questions(
     return questions, problems
 
 
+def check_sight(records: Sequence[Record], sees: bool, model: str) -> None:
+    file, shown = records[0].file, any(record.images for record in records)
+    if shown and not sees:
+        raise InputError(f"{file} has images, and {model} reads only text. Name a vision-language model.")
+    if sees and not shown:
+        log.warning(f"No question has an image in {file}. If they should, name that column `image`.")
+
+
 class _ImageFinder:
     """Finds the images that rows name by a number instead of a path."""
 
@@ -64,18 +75,20 @@ class _ImageFinder:
         self._folders: dict[Path, dict[str, str]] = {}
         self._by_index: dict[str, str] = {}
 
-    def resolve(self, row: Row) -> dict[str, object]:
-        """The `image` column that the row means, or nothing if it names its images in the usual way."""
-        fields = row.fields
+    def resolve(self, fields: Fields, folder: Path) -> dict[str, object]:
+        """The `image` column that the row means, or nothing if it names its images as a training row may."""
         if "index" in fields and str(fields.get("image")) in self._by_index:  # MMBench stores a picture only once
             return {"image": self._by_index[str(fields["image"])]}
         if fields.get("imgname"):  # ChartQA
             return {"image": fields["imgname"]}
         if any(fields.get(name) for name in IMAGES) or fields.get("image_id", "") == "":
             return {}
-        name = self._names_in(row.image_folder).get(str(fields["image_id"]))
+        with suppress(RowError):
+            if read_conversation(fields, folder, need_answer=False).images:
+                return {}
+        name = self._names_in(folder).get(str(fields["image_id"]))
         if name is None:
-            raise RowError(f"no file in {row.image_folder} is image {fields['image_id']}. Name its folder as --images.")
+            raise RowError(f"no file in {folder} is image {fields['image_id']}. Name its folder as --images.")
         return {"image": name}
 
     def remember(self, row: Row, conversation: Conversation) -> None:
@@ -116,6 +129,15 @@ def _questions_of(row: Row, finder: _ImageFinder, suffix: str) -> Iterator[Quest
         images = tuple(image.key for image in conversation.images)
         name = record.id if len(asked) == 1 or record.id is None else f"{record.id}#{number}"
         yield Question(replace(record, id=name, question=last.text, images=images, answers=references), conversation)
+    _warn_of_unused(row, record, conversation, turns[-1])
+
+
+def _warn_of_unused(row: Row, record: Record, asked: Conversation, last: Turn) -> None:
+    for name in unread_columns(row.fields, asked):
+        warn_once(f"{row.file}: the model will not see `{name}`. {UNREAD_REMEDY}")
+    has_rival = last.role == "assistant" and last.text.strip() and record.answers and last.text not in record.answers
+    if has_rival and (name := next(name for name in REFERENCES if name in row.fields)) not in ("answer", "answers"):
+        warn_once(f"{row.file} is scored against `{name}`, though training would read another column as the answer.")
 
 
 def _with_references(record: Record, row: Row) -> Record:
@@ -126,9 +148,10 @@ def _with_references(record: Record, row: Row) -> Record:
 
 
 def _conversation(row: Row, finder: _ImageFinder) -> Conversation:
-    fields = {name: value for name, value in row.fields.items() if name not in REFERENCES} | finder.resolve(row)
+    fields = {name: value for name, value in row.fields.items() if name not in REFERENCES}
     if "text" in fields and not any(name in fields for name in CONVERSATIONS):  # LLaVA's question files
         fields["question"] = fields["text"]
+    fields |= finder.resolve(fields, row.image_folder)
     turns = tuple(
         replace(turn, parts=tuple(part if isinstance(part, str) else ImageSource(as_file(part)) for part in turn.parts))
         for turn in read_conversation(fields, row.image_folder, need_answer=False).turns
@@ -138,10 +161,10 @@ def _conversation(row: Row, finder: _ImageFinder) -> Conversation:
 
 
 def _posed(turn: Turn, hint: str, choices: Sequence[str], suffix: str) -> Turn:
-    """The turn as written, then the suffix. Options that it does not list are added, with their hint."""
+    """The turn as written, then the suffix. The hint and the options are added unless it holds them."""
     options = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False) if text]
     lines = [] if all(option in turn.text for option in options) else options
-    hint = hint if lines else ""
+    hint = "" if hint in turn.text else hint
     if suffix and not turn.text.rstrip().endswith(suffix):
         lines = [*lines, suffix]
     parts = list(turn.parts)

@@ -1,6 +1,7 @@
 """One question with its references and, once a model has answered, its prediction."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from vlm.errors import Problem
@@ -24,6 +25,16 @@ class Record:
     def category(self) -> str:
         category = self.columns.get("category")
         return "" if category is None else label_form(str(category))
+
+    @property
+    def gist(self) -> str:
+        """The question without the instructions that follow it."""
+        return self.question.strip().partition("\n")[0].strip().casefold()
+
+    @property
+    def image_names(self) -> tuple[str, ...]:
+        """Without folders and suffixes, which differ between two copies of a benchmark."""
+        return tuple(PurePath(image).stem for image in self.images)
 
     def problem(self, reason: str) -> Problem:
         return Problem(self.file, self.row, reason)

@@ -1,16 +1,24 @@
 """References that come in a file of their own, as VQAv2's annotations and POPE's labels do."""
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from vlm.console import log
 from vlm.data.formats import read_conversation
+from vlm.data.formats.values import as_list, from_cell
 from vlm.errors import InputError, RowError
 from vlm.evaluate.columns import CONVERSATIONS, IMAGES, REFERENCES, Reading, Row, read_rows
 from vlm.evaluate.record import Record
+
+# Surest first. LLaVA's TextVQA and POPE files have ids of their own, so image and question outrank an id.
+MATCHED_BY = (
+    *(("path", "question", "id"), ("path", "question"), ("image", "question", "id"), ("image", "question")),
+    *(("question", "id"), ("id",)),
+)
 
 
 def join_references(records: Sequence[Record], path: str | Path, reading: Reading) -> tuple[list[Record], list[Record]]:
@@ -20,18 +28,25 @@ def join_references(records: Sequence[Record], path: str | Path, reading: Readin
     for reference in references:
         for key in _keys(reference):
             index[key].append(reference)
+    # Files that have an image's name in common call them all alike. Then an id never joins rows of different images.
+    named_alike = {each.image_names[:1] for each in records} & {each.image_names for each in references} - {()}
+
+    def matches(record: Record, key: Hashable) -> list[Record]:
+        if not (named_alike and record.images):
+            return index[key]
+        return [each for each in index[key] if each.image_names in ((), record.image_names[:1])]
 
     joined = []
     used: set[Record] = set()
     reworded = 0
     for record in records:
-        found = next((index[key] for key in _keys(record) if key in index), None)
+        found = next(filter(None, (matches(record, key) for key in _keys(record))), None)
         if found is None:
             joined.append(record)
             continue
         reference = next((each for each in found if each not in used), found[0])
         used.update([reference, *(each for each in found if each.answers != reference.answers)])
-        reworded += bool(record.question and reference.question) and _asked(record) != _asked(reference)
+        reworded += bool(record.question and reference.question) and record.gist != reference.gist
         joined.append(_merged(record, reference, found))
     if not used:
         raise InputError(
@@ -55,26 +70,20 @@ def _reference(row: Row) -> Record:
         with suppress(RowError):  # a training format, whose last answer is the reference
             record = replace(record, answers=(read_conversation(fields, row.image_folder).turns[-1].text,))
     question = fields.get("question") or (fields.get("text") if labelled else None) or ""
-    image = next((fields[name] for name in IMAGES if isinstance(fields.get(name), str)), "")
-    images = (str(row.image_folder / image),) if 0 < len(image) < 1000 else ()
+    named = [each for name in IMAGES for each in as_list(from_cell(fields.get(name))) if isinstance(each, str)]
+    images = tuple(str(row.image_folder / image.strip()) for image in named[:1] if 0 < len(image) < 1000)
     return replace(record, question=str(question), images=images)
 
 
 def _keys(record: Record) -> list[Hashable]:
-    """Surest first. LLaVA's TextVQA and POPE files have ids of their own, so image and question outrank an id."""
-    asked = _asked(record)
-    image = PurePath(record.images[0]).stem if record.images else record.columns.get("image_id", record.id)
-    keys: list[Hashable] = []
-    if asked and record.id is not None:
-        keys.append(("id and question", str(record.id), asked))
-    if asked and image is not None:
-        keys.append(("image and question", str(image), asked))
-    return keys if record.id is None else [*keys, ("id", str(record.id))]
-
-
-def _asked(record: Record) -> str:
-    """The question without the instructions that follow it."""
-    return record.question.strip().partition("\n")[0].strip().casefold()
+    path = os.path.normpath(record.images[0]) if record.images else None
+    image = record.image_names[0] if record.images else record.columns.get("image_id", record.id)
+    values = {"id": record.id, "path": path, "image": image, "question": record.gist or None}
+    return [
+        tuple((name, str(values[name])) for name in names)
+        for names in MATCHED_BY
+        if all(values[name] is not None for name in names)
+    ]
 
 
 def _merged(record: Record, reference: Record, found: list[Record]) -> Record:

@@ -18,7 +18,7 @@ from vlm.evaluate.columns import Reading
 from vlm.evaluate.control import with_wrong_images
 from vlm.evaluate.journal import Answer, Journal
 from vlm.evaluate.metrics import find_metric
-from vlm.evaluate.questions import Question, read_questions
+from vlm.evaluate.questions import Question, check_sight, read_questions
 from vlm.evaluate.record import Record
 from vlm.evaluate.report import write_report
 from vlm.evaluate.result import Result
@@ -59,6 +59,7 @@ def evaluate_model(
     for name, value in {"limit": limit, "batch_size": batch_size, "devices": devices, "max_tiles": max_tiles}.items():
         if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1, not {value}.")
+    by, special_tokens = ([names] if isinstance(names, str) else names for names in (by, special_tokens))
     plan = load_benchmark(benchmark, metric=metric, suffix=suffix, max_new_tokens=max_new_tokens)
     find_metric(plan.metric)
     settings = Settings(
@@ -80,7 +81,7 @@ def evaluate_model(
     rounds += [with_wrong_images(rounds[0])] if wrong_images else []
 
     answerer = Answerer(settings)
-    _check_sight(answerer, records, model)
+    check_sight(records, answerer.blueprint.config.vision is not None, str(model))
     folder = user_path(out) if out else files.default_folder(model, questions, answerer.identity)
     given = _answer_rounds(answerer, rounds, folder, devices)
     predicted = [_predicted(asked, each) for each in given]
@@ -96,14 +97,6 @@ def evaluate_model(
     used = asdict(settings) | {"questions": str(questions), "suffix": plan.suffix, "limit": limit}
     write_text(folder / files.SUMMARY, json.dumps(result.as_dict() | {"settings": used}, indent=1) + "\n")
     return result
-
-
-def _check_sight(answerer: Answerer, records: Sequence[Record], model: str | Path) -> None:
-    sees, shown = answerer.blueprint.config.vision is not None, any(record.images for record in records)
-    if shown and not sees:
-        raise InputError(f"The questions have images, and {model} reads only text. Name a vision-language model.")
-    if sees and not shown:
-        log.warning("No question has an image. If they should, name that column `image`.")
 
 
 def _answer_rounds(

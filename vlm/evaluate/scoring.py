@@ -1,7 +1,7 @@
 """From predictions to figures. Every question counts: one that cannot be judged is wrong, and is reported."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from vlm.errors import InputError, Problem, RowError, did_you_mean
 from vlm.evaluate.intervals import Interval, interval
 from vlm.evaluate.metrics import Verdict, find_metric
 from vlm.evaluate.normalize import label_form
+from vlm.evaluate.pairing import partners
 from vlm.evaluate.record import Record
 
 
@@ -120,16 +121,7 @@ def _label(value: Any) -> str:
 
 def compare(ours: Judged, theirs: Judged) -> Comparison:
     """Both are scored on the same resamples, so what the questions have in common cancels."""
-    by_id = all(any(record.id is not None for record in each.records) for each in (ours, theirs))
-    our_keys, their_keys = _pairing_keys(ours.records, by_id), _pairing_keys(theirs.records, by_id)
-    if our_keys.keys() != their_keys.keys():
-        alone = [ours.records[index] for key, index in our_keys.items() if key not in their_keys]
-        alone += [theirs.records[index] for key, index in their_keys.items() if key not in our_keys]
-        raise InputError(
-            f"A paired comparison needs the same questions and references in both files, but {len(alone)} rows have "
-            f"no partner. The first is {alone[0].file}, row {alone[0].row}. Evaluate both on one question file."
-        )
-    our_scores, their_scores = ours.scores, theirs.scores[[their_keys[key] for key in our_keys]]
+    our_scores, their_scores = ours.scores, theirs.scores[partners(ours.records, theirs.records)]
     first, second = (find_metric(ours.metric).totals(ours.records, scores) for scores in (our_scores, their_scores))
     their_score = theirs.figures()["score"]
     return Comparison(
@@ -139,14 +131,3 @@ def compare(ours: Judged, theirs: Judged) -> Comparison:
         better=int((our_scores > their_scores).sum()),
         worse=int((our_scores < their_scores).sum()),
     )
-
-
-def _pairing_keys(records: Sequence[Record], by_id: bool) -> dict[Hashable, int]:
-    """Rows that nothing tells apart are paired in their order."""
-    seen: dict[Hashable, int] = defaultdict(int)
-    keys: dict[Hashable, int] = {}
-    for index, record in enumerate(records):
-        name = str(record.id) if by_id and record.id is not None else record.question
-        seen[key := (name, record.answers)] += 1
-        keys[key, seen[key]] = index
-    return keys

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vlm.config.recipe import DataSection, EvalSection
 from vlm.errors import InputError
 from vlm.evaluate.columns import Reading
+from vlm.evaluate.journal import digest
 from vlm.evaluate.metrics import find_metric
-from vlm.evaluate.questions import read_questions
+from vlm.evaluate.questions import check_sight, read_questions
 from vlm.evaluate.result import report_problems
 from vlm.evaluate.scoring import judge, rehearse
 
@@ -19,29 +19,33 @@ if TYPE_CHECKING:
     from vlm.model import Model
 
 
-def scorer_for_training(section: EvalSection, data: DataSection) -> Callable[[Model, Processor], float]:
-    """Checks the questions now. The function gives the score that `vlm eval` would, for a model on one device."""
-    from vlm.evaluate.answering import Decoding, answer
+class Scorer:
+    """Checks the questions when it is made. A call gives the score that `vlm eval` would, for a model on one device."""
 
-    find_metric(section.metric)
-    reading = Reading(section.images, encoding=data.encoding, delimiter=data.delimiter, sheet=data.sheet)
-    questions, problems = read_questions(section.questions, reading, section.answers, section.limit, section.suffix)
-    records = [question.record for question in questions]
-    if not any(record.answers for record in records):
-        raise InputError(f"eval.questions: {section.questions} has no reference answers, so no model can score best.")
-    rehearsal = rehearse(records, section.metric)
-    report_problems(problems + rehearsal.problems)
-    known = set(rehearsal.problems)
-    decoding = Decoding(section.max_new_tokens, tuple(data.special_tokens))
-    conversations = {str(index): each.conversation for index, each in enumerate(questions) if not each.record.error}
+    def __init__(self, section: EvalSection, data: DataSection, has_tower: bool) -> None:
+        find_metric(section.metric)
+        self._section, self._special_tokens = section, tuple(data.special_tokens)
+        reading = Reading(section.images, encoding=data.encoding, delimiter=data.delimiter, sheet=data.sheet)
+        questions, problems = read_questions(section.questions, reading, section.answers, section.limit, section.suffix)
+        self._records = records = [question.record for question in questions]
+        self._asked = {str(index): each.conversation for index, each in enumerate(questions) if not each.record.error}
+        if not any(record.answers for record in records):
+            raise InputError(f"eval.questions: {section.questions} has no reference answers, so no model can be best.")
+        check_sight(records, has_tower, "the recipe's model")
+        rehearsal = rehearse(records, section.metric)
+        report_problems(problems + rehearsal.problems)
+        self._known_problems = set(rehearsal.problems)
+        content = [(each.question, each.image_names, each.choices, each.answers, not each.error) for each in records]
+        self.fingerprint = digest(section.metric, section.suffix, section.max_new_tokens, content)[:8]
+        """Two scores can be compared if this was the same for both."""
 
-    def score(model: Model, processor: Processor) -> float:
-        answered = list(records)
-        for batch in answer(model.eval(), processor, conversations, decoding):
+    def __call__(self, model: Model, processor: Processor) -> float:
+        from vlm.evaluate.answering import Decoding, answer
+
+        answered, decoding = list(self._records), Decoding(self._section.max_new_tokens, self._special_tokens)
+        for batch in answer(model.eval(), processor, self._asked, decoding):
             for key, (text, _, error) in batch.items():
-                answered[int(key)] = replace(records[int(key)], prediction=text, error=error)
-        judged = judge(answered, section.metric)
-        report_problems([problem for problem in judged.problems if problem not in known])
+                answered[int(key)] = replace(answered[int(key)], prediction=text, error=error)
+        judged = judge(answered, self._section.metric)
+        report_problems([problem for problem in judged.problems if problem not in self._known_problems])
         return judged.figures()["score"]
-
-    return score

@@ -1,6 +1,7 @@
 """`metrics.jsonl` and its plot."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ Row = dict[str, Any]
 
 
 def read_rows(path: Path, until_step: int | None = None) -> list[Row]:
-    """A last line that a crash cut short is left out."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    rows = map(json.loads, lines)
+    """Leaves out what a crash leaves behind: a last line cut short, or zeros in the place of a line."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line.strip(b"\0")))
     return [row for row in rows if until_step is None or row["step"] <= until_step]
 
 

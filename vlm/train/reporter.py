@@ -12,6 +12,8 @@ from vlm.data.loader import Step
 from vlm.errors import RunError
 from vlm.train.metrics import Row
 
+AFTER_DIVERGING = "Lower train.lr or try train.precision=fp32, with train.allow_changes=true or another output."
+
 
 class Moment:
     """A point in the device's work: on a GPU, when all that has been queued so far is done."""
@@ -63,7 +65,7 @@ class Reporter:
         if not all(map(math.isfinite, (loss, grad_norm, valid_loss or 0))):
             raise RunError(
                 f"Step {queued.number} is not finite: loss {loss}, gradient norm {grad_norm}. The run stops, and no "
-                "checkpoint holds that step. Lower train.lr, or try train.precision=fp32."
+                f"checkpoint holds that step. {AFTER_DIVERGING}"
             )
         row = {"step": queued.number, "loss": loss, "grad_norm": grad_norm, "lr": queued.lr}
         row |= {"tokens": queued.tokens, "targets": queued.targets, "seconds": seconds}

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vlm.checkpoint.saved import FORMAT_VERSION, first_whole, require_known_version
+from vlm.checkpoint.saved import FORMAT_VERSION, RUN_MARK, first_whole, require_known_version, step_folders
+from vlm.checkpoint.store import latest_checkpoint
 from vlm.config.changes import FIXED, any_under, compare_recipes
 from vlm.config.load import load_recipe
+from vlm.config.recipe import Recipe
 from vlm.console import log
 from vlm.errors import InputError, RunError
 from vlm.files import write_text
@@ -99,7 +101,7 @@ class RunFolder:
     @property
     def _recipe_record(self) -> Path:
         """A second copy, since users edit `recipe.yaml` and run it, and it would then be compared with itself."""
-        return self.path / ".recipe.yaml"
+        return self.path / RUN_MARK
 
     def _recorded_fingerprint(self) -> str | None:
         """None unless a run wrote the record, whose name users give their own data too."""
@@ -117,15 +119,19 @@ class RunFolder:
     def _check_owner(self, job: Job) -> None:
         if (fingerprint := self._recorded_fingerprint()) is None:
             written = (self.recipe, self.metrics, self.checkpoints, self.model, self._data_record, self.scores)
-            if taken := [each.name for each in (*written, self.best, self.skipped) if each.exists()]:
+            other_model = self.path / "config.json"  # the run would hide it, and might have started from it
+            if taken := [each.name for each in (*written, self.best, self.skipped, other_model) if each.exists()]:
                 raise InputError(f"{self.path} is not a run, but has its own {taken[0]}. Set another output.")
             return
         has_trained = self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size > 0)
-        has_checkpoint = any(self.checkpoints.glob("step-*"))
-        if not has_trained and not has_checkpoint:
+        if not has_trained and not step_folders(self.checkpoints):
             return
         recorded = self._recipe_record if self._recipe_record.exists() else self.recipe
-        changes, moved = compare_recipes(load_recipe(recorded), job.recipe)
+        earlier = load_recipe(recorded)
+        changes, moved = compare_recipes(earlier, job.recipe)
+        if job.blueprint.config.vision is None:
+            changes.pop("train.projector_lr", None)
+            changes.pop("train.vision_lr", None)
         choosing_rows = ("model", "data", "train.seed", *(("train",) if job.recipe.data.stages else ()))
         if fingerprint != job.dataset.fingerprint and not any_under(changes, choosing_rows):
             changes["data"] = "the content of the data files changed"
@@ -133,20 +139,29 @@ class RunFolder:
             if moved:
                 log.info(f"The run has moved, with {', '.join(moved)}.")
             return
+        self._allow(job, earlier, changes)
+        shutil.copy(recorded, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
+
+    def _allow(self, job: Job, earlier: Recipe, changes: dict[str, str]) -> None:
+        """Raises unless the run can carry on with these changes, and is asked to."""
         described = f"{self.path} holds a run that was trained differently: {'; '.join(changes.values())}."
+        further = f"Set another output, and name {self.path} as model.pretrained to train that model further."
         if any_under(changes, FIXED):
             raise InputError(f"{described} Set another output.")
-        if self.model.exists() and not has_checkpoint:
-            raise InputError(
-                f"{described} It has no checkpoint to carry on from, and starting again would replace its model. "
-                f"Set another output, and name {self.path} as model.pretrained to train that model further."
-            )
+        if self.model.exists() and latest_checkpoint(self.checkpoints) is None:
+            cause = "It has no checkpoint to carry on from, and starting again would replace its model."
+            raise InputError(f"{described} {cause} {further}")
         if job.steps < (trained := self.last_row().get("step", 0)):
             raise InputError(f"{described} It is at step {trained}, past the new end. Set another output.")
+        if self.is_finished(job.steps):
+            longer = "Or add steps to it, with train.allow_changes=true."
+            raise InputError(f"{described} It has finished, so nothing would train. {further} {longer}")
+        if shift := trained * (job.recipe.train.batch_size - earlier.train.batch_size):
+            effect = "passed over" if shift > 0 else "trained on again"
+            described += f" The place in the data is step × batch size, so up to {abs(shift):,} samples are {effect}."
         if not job.recipe.train.allow_changes:
             raise InputError(f"{described} Set another output, or add train.allow_changes=true to carry on anyway.")
         log.warning(f"{described} Carrying on, as train.allow_changes asks.")
-        shutil.copy(recorded, self.path / f"recipe.{len(list(self.path.glob('recipe*.yaml')))}.yaml")
 
     def _record(self, job: Job) -> None:
         record = {"format_version": FORMAT_VERSION, "fingerprint": job.dataset.fingerprint}

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm.checkpoint.store import latest_checkpoint
-from vlm.config.recipe import Recipe
 from vlm.console import log
-from vlm.evaluate import scorer_for_training
+from vlm.evaluate import Scorer
 from vlm.parallel.signals import handling_stop_signals
 from vlm.parallel.world import World
 from vlm.train.job import Job, outline
 from vlm.train.journal import Journal
 from vlm.train.loop import train_steps
 from vlm.train.run_folder import RunFolder
-from vlm.train.saver import Saver, Scorer, stored_plan
+from vlm.train.saver import Saver, stored_plan
 from vlm.train.trainer import Trainer
 
 
@@ -29,7 +28,7 @@ class TrainResult:
 
 def run(job: Job, world: World) -> TrainResult:
     """Trains from the newest checkpoint, or from the start, to the last step or a stop signal."""
-    folder, signals, scorer = RunFolder(Path(job.recipe.output)), list[int](), _scorer(job.recipe)
+    folder, signals, scorer = RunFolder(Path(job.recipe.output)), list[int](), _scorer(job)
     with handling_stop_signals(signals.append), ExitStack() as claim:
         world.on_leader(lambda: claim.enter_context(folder.claimed(job)))
         if finished := world.on_leader(lambda: folder.is_finished(job.steps)):
@@ -47,6 +46,8 @@ def _carry_on(job: Job, world: World, folder: RunFolder, scorer: Scorer | None, 
     if checkpoint is not None:
         checkpoint.require_base(job.blueprint)
         log.info(f"Resuming from step {done}.")
+    elif folder.last_row():
+        log.warning(f"{folder.path} has no whole checkpoint, so the run starts again from its first step.")
     trainer = Trainer(job, world, stored_plan(checkpoint, job.recipe, world.device), resuming=checkpoint is not None)
     log.info(trainer.plan.describe())
     if checkpoint is not None:
@@ -61,8 +62,9 @@ def _carry_on(job: Job, world: World, folder: RunFolder, scorer: Scorer | None, 
     return finished
 
 
-def _scorer(recipe: Recipe) -> Scorer | None:
-    return None if recipe.eval is None else scorer_for_training(recipe.eval, recipe.data)
+def _scorer(job: Job) -> Scorer | None:
+    recipe, has_tower = job.recipe, job.blueprint.config.vision is not None
+    return None if recipe.eval is None else Scorer(recipe.eval, recipe.data, has_tower)
 
 
 def _announce(job: Job) -> None:
