@@ -3,6 +3,7 @@ import json
 import pytest
 
 from vlm.config.recipe import Recipe
+from vlm.console import log, warn_once
 from vlm.data.processor import Processor, load_tokenizer
 from vlm.data.text import TextDataset
 
@@ -38,3 +39,11 @@ def dataset(byte_processor):
         return TextDataset(Recipe.parse(values, "test"), processor, vocabulary or processor.vocab_size)
 
     return build
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """What is warned of, whatever earlier tests did to the log."""
+    warn_once.cache_clear()
+    monkeypatch.setattr(log, "warning", (said := []).append)
+    return said

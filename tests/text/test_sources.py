@@ -58,6 +58,49 @@ def test_validation_takes_its_own_split(dataset, rows, tmp_path):
     assert (set(data.step(1)[0].ids.tolist()), set(data.validation[0].ids.tolist())) == ({ord("a")}, {ord("b")})
 
 
+def splits(folder, *names):
+    for name in names:
+        (folder / f"{name}.txt").write_text(f"the text of {name}")
+    return str(folder)
+
+
+def test_dev_is_the_validation_split(dataset, tmp_path):
+    folder = splits(tmp_path, "train", "dev", "test", "web-dev-notes")
+    assert documents(dataset(folder)) == ["the text of train", "the text of web-dev-notes"]
+    for split in ("dev", "validation"):
+        assert documents(dataset([{"path": folder, "split": split}]))[:-1] == ["the text of dev"]
+
+
+def test_a_split_that_a_folder_lacks_is_refused(dataset, tmp_path):
+    folder = splits(tmp_path, "train", "test", "README")
+    with pytest.raises(InputError, match=r"no split 'validation', only test, train\."):
+        dataset(folder, valid=folder)
+    with pytest.raises(InputError, match=r"no split 'tarin', only test, train\."):
+        dataset([{"path": folder, "split": "tarin"}])
+
+
+@pytest.mark.parametrize("names", [["test"], ["moby-dick", "the-test", "val-d-isere"]])
+def test_a_folder_that_is_not_laid_out_in_splits_is_read_whole(names, dataset, tmp_path, warnings):
+    assert len(documents(dataset(splits(tmp_path, *names)))) == len(names)
+    assert "is read whole" in warnings[0]
+
+
+@pytest.mark.parametrize("name", ["", "train.txt"])
+def test_a_slice_of_local_text_is_refused(name, dataset, tmp_path):
+    splits(tmp_path, "train")
+    with pytest.raises(InputError, match=r"train\[:10%\].*fraction"):
+        dataset([{"path": str(tmp_path / name), "split": "train[:10%]"}])
+
+
+def test_splits_do_not_stop_a_folder_of_conversations(rows, tmp_path, warnings):
+    for name in ("train.jsonl", "test.jsonl"):
+        rows([{"messages": []}], name)
+    for split in ("train", "other"):
+        values = {"model": {"language": "llama-tiny"}, "data": {"train": [{"path": str(tmp_path), "split": split}]}}
+        assert not is_text(Recipe.parse(values, "test"))
+    assert not warnings
+
+
 def test_a_hub_data_set_comes_through_datasets(dataset, monkeypatch):
     datasets = pytest.importorskip("datasets")
     stories = {("owner/name", "en", "test"): datasets.Dataset.from_dict({"story": ["once upon", "a time"]})}

@@ -114,6 +114,50 @@ def test_a_held_out_share_never_trains_in_any_stage(dataset, rows):
     assert set(drawn(data, range(1, 31))) == set(texts[:29])
 
 
+@pytest.mark.parametrize("other", ["b.jsonl", "b*", "copy/of-b.jsonl"])
+def test_held_out_text_stays_out_under_another_name(other, dataset, rows, tmp_path):
+    first, second = numbered("a", 20), numbered("b", 20)
+    rows(second, "copy/of-b.jsonl")
+    stages = [{"start": 2, "train": str(tmp_path / other)}]
+    sources = [rows(first, "a.jsonl"), rows(second, "b.jsonl")]
+    data = dataset(sources, concatenate=True, valid_fraction=0.25, stages=stages, train={"steps": 30})
+    assert names(data.validation) == second[10:]
+    assert set(drawn(data, range(2, 31))) == set(second[:9])
+
+
+def test_held_out_text_is_cut_from_the_middle_of_a_folder(dataset, rows, tmp_path):
+    first, second = numbered("a", 20), numbered("b", 20)
+    rows(second, "b.jsonl")
+    stages = [{"start": 2, "train": str(tmp_path)}]
+    data = dataset(rows(first, "a.jsonl"), valid_fraction=0.25, stages=stages, train={"steps": 30})
+    assert set(drawn(data, range(2, 31))) == {*first[:14], *second[:19]}
+    assert (data.counts()["tokens"], data.counts()["targets"]) == ((14 + 33) * 8, (14 + 33) * 7)
+
+
+def test_a_stage_of_nothing_but_held_out_text_is_refused(dataset, rows, tmp_path):
+    rows(numbered("a", 35), "a.jsonl")
+    stages = [{"start": 2, "train": rows(numbered("b", 5), "b.jsonl")}]
+    with pytest.raises(InputError, match=r"b.jsonl has 0 tokens to train on.*valid_fraction holds out 40"):
+        dataset(tmp_path, valid_fraction=0.25, stages=stages)
+
+
+def test_validation_text_that_also_trains_is_pointed_out(dataset, rows, tmp_path, warnings):
+    first, second = rows(numbered("a", 5), "a.jsonl"), rows(numbered("b", 5), "b.jsonl")
+    dataset(first, valid=second)
+    assert not warnings
+    dataset(first, valid=second, stages=[{"start": 2, "train": str(tmp_path)}], train={"steps": 2})
+    dataset(first, valid=first)
+    assert [message.partition(" is in data.valid and also trains")[0] for message in warnings] == [second, first]
+
+
+def test_text_with_nothing_to_predict_is_refused(dataset, rows):
+    letters, words = rows("abcdefghijklmnop", "letters.jsonl"), rows(numbered("a", 5))
+    for train, valid in ((letters, None), (words, letters)):
+        with pytest.raises(InputError, match=r"letters.jsonl has nothing to predict.*data.add_eos=true"):
+            dataset(train, valid=valid, add_eos=False)
+    assert dataset(letters, add_eos=False, reset_at_documents=False).counts()["targets"] == 8
+
+
 def test_validation_takes_all_of_a_short_file_and_samples_a_long_one_evenly(dataset, rows):
     train = rows(numbered("a", 5))
     short = dataset(train, valid=rows(["abc"], "short.jsonl")).validation

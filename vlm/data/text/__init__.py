@@ -7,6 +7,7 @@ from vlm.data.formats import IMAGES, OTHER_IMAGES, QUESTIONS, TURN_LISTS
 from vlm.data.rows import is_hub_id, open_file, open_rows, plain_name
 from vlm.data.text.dataset import TextDataset
 from vlm.data.text.documents import is_plain, local_files
+from vlm.data.text.splits import in_split
 
 __all__ = ["TextDataset", "is_text"]
 
@@ -22,7 +23,7 @@ def is_text(recipe: Recipe) -> bool:
         return True
     if is_hub_id(sources[0].path):
         file = open_rows(sources[0], data)[0]
-    elif path := next((path for path in local_files(sources[0]) if not is_plain(path)), None):
+    elif path := next((path for path in in_split(sources[0], local_files(sources[0])) if not is_plain(path)), None):
         file = open_file(path, data)
     else:
         return True

@@ -43,6 +43,7 @@ class Summary:
     """Files are known by their index, so that the cache outlives a move."""
 
     dtype: str
+    file_tokens: list[int]  # how many each file gave
     rows: int = 0
     blank: int = 0
     documents: int = 0
@@ -93,7 +94,7 @@ def _write(folder: Path, parts: Parts, processor: Processor, data: DataSection) 
         if isinstance(part, Column):
             part.require_column()
     log.info(f"Tokenizing {parts[0].name}{f' and {len(parts) - 1} more' if parts[1:] else ''}, once.")
-    summary = Summary("<u2" if processor.vocab_size <= 1 << 16 else "<u4")
+    summary = Summary("<u2" if processor.vocab_size <= 1 << 16 else "<u4", [0] * len(parts))
     encode_text, end_ids = _encoder(processor, data), [processor.eos_id] if data.add_eos else []
 
     def encode(batch: list[_Entry]) -> tuple[list[_Entry], np.ndarray, np.ndarray]:
@@ -120,6 +121,8 @@ def _write(folder: Path, parts: Parts, processor: Processor, data: DataSection) 
             if len(ids) and int(ids.max()) > summary.largest[0]:
                 entry = batch[int(offsets.searchsorted(ids.argmax(), "right"))]
                 summary.largest = (int(ids.max()), entry.file, entry.row)
+            for entry, size in zip(batch, np.diff(offsets, prepend=0).tolist(), strict=True):
+                summary.file_tokens[entry.file] += size
             summary.tokens += len(ids)
             summary.documents += len(stops)
     summary.digest = "".join(digest.hexdigest()[:16] for digest in digests)

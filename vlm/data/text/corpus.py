@@ -4,7 +4,10 @@ import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +20,20 @@ from vlm.data.text.documents import open_documents
 from vlm.errors import InputError, Problem
 
 
+class Span(NamedTuple):
+    """Where a file's tokens lie in a corpus."""
+
+    name: str
+    identity: tuple[object, ...]
+    offsets: range
+
+
 class Corpus:
     """The documents of some sources, end to end."""
 
     def __init__(self, sources: Sequence[Source], data: DataSection, processor: Processor, vocabulary: int) -> None:
         self.name = " + ".join(source.path for source in sources)
-        parts = [part for source in sources for part in open_documents(source, data)]
+        self._parts = parts = [part for source in sources for part in open_documents(source, data)]
         if not parts:
             raise InputError(f"{self.name} is empty: it has no rows, or `fraction` keeps none. Name some text.")
         self._folder, self.summary = tokenized(parts, processor, data)
@@ -41,6 +52,22 @@ class Corpus:
 
     def __len__(self) -> int:
         return self.summary.tokens
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        bounds = pairwise(accumulate(self.summary.file_tokens, initial=0))
+        return [Span(part.name, part.identity, range(*each)) for part, each in zip(self._parts, bounds, strict=True)]
+
+    def overlap(self, other: "Corpus", start: int = 0) -> list[Span]:
+        """Where this corpus has the text that `other` has from `start` on."""
+        theirs = {
+            span.identity: slice(max(start - span.offsets.start, 0), len(span.offsets))
+            for span in other.spans
+            if span.offsets.stop > start
+        }
+        shared = (span for span in self.spans if span.identity in theirs)
+        cut = (span._replace(offsets=span.offsets[theirs[span.identity]]) for span in shared)
+        return [span for span in cut if span.offsets]
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
         with _mapped(self._folder / "tokens.bin") as memory:
@@ -70,6 +97,12 @@ class Windows:
     def __len__(self) -> int:
         """The whole windows. Index `len(self)` gives the shorter one that is left over."""
         return max(self.stop - self.start - 1, 0) // self.length
+
+    def targets(self) -> int:
+        """How many the whole windows have."""
+        inputs = len(self) * self.length
+        before, after = self.corpus.documents_before(self.start + 1, self.start + inputs + 1)
+        return inputs - (after - before if self.reset_at_documents else 0)
 
     def __getitem__(self, index: int) -> Example:
         start = self.start + index * self.length

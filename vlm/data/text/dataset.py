@@ -8,7 +8,7 @@ from typing import overload
 
 import numpy as np
 
-from vlm.batch import Example
+from vlm.batch import IGNORE_INDEX, Example
 from vlm.config.recipe import RANDOM_TOKENS, Recipe, Source, Sources, Stage, as_sources
 from vlm.console import log, warn_once
 from vlm.data.processor import Processor
@@ -22,12 +22,21 @@ from vlm.errors import InputError
 class Shuffled:
     """Windows without end: each once in an epoch, in a new order every time."""
 
-    windows: Windows
+    stretches: tuple[Windows, ...]  # of one corpus; several only where held-out text lies between them
     seed: int
 
+    def __len__(self) -> int:
+        """The windows of an epoch."""
+        return sum(map(len, self.stretches))
+
     def __getitem__(self, number: int) -> Example:
-        epoch, index = divmod(number, len(self.windows))
-        return self.windows[shuffled(index, len(self.windows), f"{self.seed} {epoch}")]
+        epoch, index = divmod(number, len(self))
+        index = shuffled(index, len(self), f"{self.seed} {epoch}")
+        for windows in self.stretches:
+            if index < len(windows):
+                break
+            index -= len(windows)
+        return windows[index]
 
 
 @dataclass(frozen=True)
@@ -93,7 +102,8 @@ class TextDataset:
     def __init__(self, recipe: Recipe, processor: Processor, vocabulary: int) -> None:
         self._recipe, self._processor, self._vocabulary = recipe, processor, vocabulary
         self._corpora: dict[tuple[str, ...], Corpus] = {}
-        self._held_out: dict[Corpus, int] = {}  # the offset from which a corpus is for validation
+        self._held_out: dict[Corpus, int] = {}  # the offset from which data.valid_fraction takes a corpus
+        self._valid: list[Corpus] = []  # those of data.valid
         data, train = recipe.data, recipe.train
 
         if processor.vocab_size > vocabulary:
@@ -103,7 +113,7 @@ class TextDataset:
             )
         self.validation = self._open_validation()
         self._stages = [self._open_stage(1, data.train, data.max_length, recipe.data_seed, Counter())]
-        windows = [len(stream.windows) for stream in self._stages[0].streams if isinstance(stream, Shuffled)]
+        windows = [len(stream) for stream in self._stages[0].streams if isinstance(stream, Shuffled)]
         if not windows and train.steps is None:
             raise InputError("Random tokens never run out, so they have no epochs. Set train.steps.")
         self.steps_per_epoch = math.ceil(sum(windows) / train.batch_size) or train.steps or 1
@@ -123,16 +133,13 @@ class TextDataset:
     def counts(self) -> dict[str, int]:
         """The rows of all text that was read, and the tokens and targets of one pass over what trains."""
         streams = [stream for stage in self._stages for stream in stage.streams if isinstance(stream, Shuffled)]
-        tokens = targets = 0
-        for corpus, windows in {stream.windows.corpus: stream.windows for stream in streams}.items():
-            inputs = len(windows) * windows.length
-            tokens += inputs
-            targets += inputs - (corpus.documents_before(inputs + 1)[0] if windows.reset_at_documents else 0)
+        by_corpus = {stream.stretches[0].corpus: stream.stretches for stream in streams}
+        trained = [windows for stretches in by_corpus.values() for windows in stretches]
         return {
             "rows": sum(corpus.summary.rows for corpus in self.corpora),
             "usable": sum(corpus.summary.documents for corpus in self.corpora),
-            "tokens": tokens,
-            "targets": targets,
+            "tokens": sum(len(windows) * windows.length for windows in trained),
+            "targets": sum(windows.targets() for windows in trained),
         }
 
     def _open_later_stages(self, stages: list[Stage], last_step: int) -> None:
@@ -158,17 +165,39 @@ class TextDataset:
             if corpus is None:
                 streams.append(RandomTokens(self._vocabulary, length, seed))
                 continue
-            windows = self._windows(corpus, 0, self._held_out.get(corpus, len(corpus)), length)
-            if not len(windows):
+            stream = Shuffled(self._stretches(corpus, length), seed)
+            tokens = sum(windows.stop - windows.start for windows in stream.stretches)
+            if not len(stream):
+                held = f" data.valid_fraction holds out {len(corpus) - tokens:,}." if tokens < len(corpus) else ""
                 raise InputError(
-                    f"{corpus.name} has {windows.stop:,} tokens to train on, but one window needs {length + 1:,}. "
+                    f"{corpus.name} has {tokens:,} tokens to train on, but one window needs {length + 1:,}.{held} "
                     "Add text, or lower data.max_length."
                 )
-            streams.append(Shuffled(windows, seed))
+            if not any(windows.targets() for windows in stream.stretches):
+                raise _nothing_to_predict(corpus.name)
+            if shared := [span.name for valid in self._valid for span in corpus.overlap(valid)]:
+                warn_once(
+                    f"{shared[0]} is in data.valid and also trains, which flatters the validation loss. "
+                    "Name other files there, or use data.valid_fraction."
+                )
+            streams.append(stream)
             share = f", {weight / total:.1%} of the samples" if len(mixture) > 1 else ""
             when = f" from step {start}" if start > 1 else ""
-            log.info(f"Text{when}: {corpus.name}, {windows.stop:,} tokens in {len(windows):,} windows{share}.")
+            log.info(f"Text{when}: {corpus.name}, {tokens:,} tokens in {len(stream):,} windows{share}.")
         return Mixture(start, length, streams, list(mixture.values()), [used[stream] for stream in streams])
+
+    def _stretches(self, corpus: Corpus, length: int) -> tuple[Windows, ...]:
+        """All of a corpus but the text that is held out, of it or of another that has some of the same files."""
+        gaps = [range(self._held_out.get(corpus, len(corpus)), len(corpus))]
+        for other, start in self._held_out.items():
+            if other is not corpus:
+                gaps += [span.offsets for span in corpus.overlap(other, start)]
+        stretches, start = [], 0
+        for gap in sorted(gaps, key=lambda gap: gap.start):
+            if start < gap.start:
+                stretches.append(self._windows(corpus, start, gap.start, length))
+            start = max(start, gap.stop)
+        return tuple(stretches)
 
     def _open_validation(self) -> Selection:
         data, limit = self._recipe.data, self._recipe.train.valid_samples
@@ -188,7 +217,11 @@ class TextDataset:
             total = math.ceil((len(corpus) - start - 1) / data.max_length)  # the last may be short
             count = min(share, total) if limit else total
             picks.append((self._windows(corpus, start, len(corpus), data.max_length), count, total))
-        return Selection(picks)
+        corpora, selection = [corpus for corpus in mixture if corpus is not None], Selection(picks)
+        if not any((example.targets != IGNORE_INDEX).any() for example in selection):
+            raise _nothing_to_predict(f"The validation text from {' + '.join(corpus.name for corpus in corpora)}")
+        self._valid = [] if data.valid_fraction else corpora
+        return selection
 
     def _hold_out(self, corpus: Corpus) -> int:
         """The end of the corpus validates: neighbouring windows are too alike to be dealt out to both sides."""
@@ -225,3 +258,10 @@ class TextDataset:
 
     def _windows(self, corpus: Corpus, start: int, stop: int, length: int) -> Windows:
         return Windows(corpus, start, stop, length, self._recipe.data.reset_at_documents)
+
+
+def _nothing_to_predict(name: str) -> InputError:
+    return InputError(
+        f"{name} has nothing to predict: each document is a single token. "
+        "Name longer text, or set data.add_eos=true or data.reset_at_documents=false."
+    )

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import cast
 
 from vlm.config.recipe import DataSection, Source
-from vlm.console import warn_once
 from vlm.data.rows import RowFile, content_digest, is_hub_id, list_files, open_file, open_rows, plain_name
 from vlm.data.rows.encoding import open_bytes, open_text, reading
 from vlm.data.rows.file import Row
 from vlm.data.rows.listing import suffix_of
 from vlm.data.rows.names import KNOWN_NAMES
+from vlm.data.text.splits import ABOUT_THE_DATA, check_split, in_split
 from vlm.errors import InputError, RowError, did_you_mean
-from vlm.files import ROW_SUFFIXES, user_path
+from vlm.files import ROW_SUFFIXES
 
 Document = Iterable[str]  # its text, in chunks; none if it is blank
 
@@ -27,8 +27,6 @@ CHUNK_CHARACTERS = 1 << 16
 _NOT_PLAIN = re.compile(
     rb'PAR1|ARROW1|\xff{4}|PK\x03\x04|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|%PDF-|version https://git-lfs|[\s\[]*\{\s*"'
 )
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test))(?![a-z])", re.IGNORECASE)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -43,9 +41,14 @@ class PlainFile:
         return str(self.path)
 
     @property
-    def fingerprint(self) -> tuple[object, ...]:
+    def identity(self) -> tuple[object, ...]:
+        """The same for the same text, however it is named and however much of it is read."""
         with reading(self.path):
-            return content_digest(self.path), self.encoding, self.fraction
+            return content_digest(self.path), self.encoding
+
+    @property
+    def fingerprint(self) -> tuple[object, ...]:
+        return *self.identity, self.fraction
 
     def documents(self) -> Iterator[Document | RowError]:
         """Reads the file through first, so that a damaged one is found before any of it is tokenized."""
@@ -90,8 +93,12 @@ class Column:
         return self.file.name
 
     @property
+    def identity(self) -> tuple[object, ...]:
+        return self.file.fingerprint, self.column
+
+    @property
     def fingerprint(self) -> tuple[object, ...]:
-        return self.file.fingerprint, self.column, self.rows
+        return *self.identity, self.rows
 
     def require_column(self) -> None:
         """A column that no row has is a fault of the recipe, which `on_error: skip` must not hide."""
@@ -149,25 +156,17 @@ def open_files(source: Source, data: DataSection) -> list[Path | RowFile]:
     """A path stands for a file of plain text."""
     if is_hub_id(source.path):
         return [*open_rows(source, data)]
-    return [path if is_plain(path) else open_file(path, data) for path in local_files(source)]
+    paths = local_files(source)
+    check_split(source, paths)
+    return [path if is_plain(path) else open_file(path, data) for path in in_split(source, paths)]
 
 
 def local_files(source: Source) -> list[Path]:
+    """Those of every split."""
     paths = list_files(source.path, (*ROW_SUFFIXES, *TEXT_SUFFIXES))
     if any(suffix_of(path) in ROW_SUFFIXES for path in paths):
-        paths = [path for path in paths if suffix_of(path) in ROW_SUFFIXES or not _ABOUT_THE_DATA.match(path.name)]
-    folder = user_path(source.path).absolute()
-    if not folder.is_dir():
-        return paths
-    # A downloaded data set keeps all its splits in one folder, and training on the others would spoil them.
-    splits = {path: _split_of(str(path.relative_to(folder))) for path in paths}
-    wanted = _split_of(source.split or "")
-    if wanted is None or wanted not in splits.values():
-        return paths
-    kept = [path for path in paths if splits[path] in (wanted, None)]
-    if len(kept) < len(paths):
-        warn_once(f"{folder}: {len(paths) - len(kept)} file(s) of other splits than {source.split} are left out.")
-    return kept
+        return [path for path in paths if suffix_of(path) in ROW_SUFFIXES or not ABOUT_THE_DATA.match(path.name)]
+    return paths
 
 
 def is_plain(path: Path) -> bool:
@@ -178,8 +177,3 @@ def is_plain(path: Path) -> bool:
         head = re.sub(rb"^(\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\0", b"", stream.read(1024))
     header = re.split(r"[\t,;]", head.decode("latin-1").partition("\n")[0])
     return not _NOT_PLAIN.match(head) and len(KNOWN_NAMES.intersection(map(plain_name, header))) < 2
-
-
-def _split_of(name: str) -> int | None:
-    match = _SPLIT.search(name)
-    return match.lastindex if match else None

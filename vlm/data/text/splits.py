@@ -1,0 +1,61 @@
+"""A downloaded data set keeps all its splits in one folder, and training on the others would spoil them."""
+
+import re
+from pathlib import Path
+
+from vlm.config.recipe import Source
+from vlm.console import warn_once
+from vlm.errors import InputError
+from vlm.files import user_path
+
+ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
+
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id|idation)?)|(?P<test>test))(?![a-z])", re.IGNORECASE
+)
+_DEV = re.compile(r"(?<![a-z])dev(?=[-_]?\d|[./]|$)", re.IGNORECASE)  # but not in web-dev-notes.txt
+_DEFAULTS = ("train", "validation")
+
+
+def in_split(source: Source, paths: list[Path]) -> list[Path]:
+    """The files of the source's split and those of none. All of them, if no file is of that split."""
+    splits, wanted = _splits(source, paths), _split_of(source.split or "")
+    if wanted is None or wanted not in splits.values():
+        return paths
+    return [path for path in paths if splits[path] in (wanted, None)]
+
+
+def check_split(source: Source, paths: list[Path]) -> None:
+    """Tells what `in_split` makes of a local source, and refuses a split that is not there."""
+    if re.search(r"\[.*:.*]", source.split or ""):
+        raise InputError(
+            f"{source.path}: the split {source.split} is a slice, which only hub data sets have. Remove the slice, and "
+            "set the source's `fraction`, or in a nanotron config hf_dataset_or_datasets: {PATH: FRACTION}."
+        )
+    splits = {split for path, split in _splits(source, paths).items() if not ABOUT_THE_DATA.match(path.name)}
+    found = sorted(filter(None, splits))
+    if _split_of(source.split or "") in found:
+        if others := len(paths) - len(in_split(source, paths)):
+            warn_once(f"{source.path}: {others} file(s) of other splits than {source.split} are left out.")
+        return
+    # A book may be called The Test, and a folder of nothing but test files may be meant for validation.
+    is_divided = len(found) > 1 and None not in splits
+    lacks = f"{source.path} has no split {source.split!r}" + (f", only {', '.join(found)}" if found else "")
+    remedy = "Set the source's `split` to one of those, or name the files themselves."
+    if found and (is_divided or source.split not in _DEFAULTS):
+        raise InputError(f"{lacks}. {remedy}")
+    if found:
+        warn_once(f"{lacks}, so it is read whole. {remedy}")
+    elif splits and source.split not in _DEFAULTS:
+        warn_once(f"{lacks}, nor any other, so it is read whole. Remove the source's `split`.")
+
+
+def _splits(source: Source, paths: list[Path]) -> dict[Path, str | None]:
+    folder = user_path(source.path).absolute()
+    return {path: _split_of(path.relative_to(folder).as_posix()) for path in paths} if folder.is_dir() else {}
+
+
+def _split_of(name: str) -> str | None:
+    if match := _SPLIT.search(name):
+        return match.lastgroup
+    return "validation" if _DEV.search(name) else None
