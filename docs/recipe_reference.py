@@ -37,6 +37,12 @@ key is an error. Any key can be overridden on the command line: `train.lr=5e-5`,
 the working folder.
 
 `output` names the run's folder. By default that is `runs/` and the recipe file's name. All other keys are in sections.
+A run's own `recipe.yaml` resumes the run where it now lies, unless you edit or override `output`. `Recipe.save` makes
+paths absolute unless it writes to the working folder.
+
+Before training, one warning lists the keys that you set and that have no effect, such as `kv_heads` without attention.
+Keys from a shipped recipe, a nanotron config or a file that `Recipe.save` or a run wrote are not listed unless you
+override them. A warm-up or `decay_start` past the last step, or a decay inside the warm-up, also gets a warning.
 """
 
 

@@ -86,3 +86,35 @@ def test_a_recipe_built_in_python_survives_yaml(tmp_path):
 def test_switching_the_fraction_off_keeps_the_validation_file():
     recipe = load_recipe("pretrain-llama", ["data.train=a.txt", "data.valid=b.txt", "data.valid_fraction=0"])
     assert recipe.data.valid.endswith("b.txt")
+
+
+def test_a_saved_recipe_names_the_same_files_wherever_it_goes(write, tmp_path):
+    recipe = Recipe(model={"language": "llama-tiny"}, data={"train": "train.csv", "valid": "owner/set"})
+    for path in ("recipes/saved.yaml", "saved.yaml"):
+        recipe.save(path)
+        assert load_recipe(path) == load_recipe(recipe)
+    assert "train: train.csv" in (tmp_path / "saved.yaml").read_text()  # so that the folder can move
+
+
+@pytest.mark.parametrize("name", ["2020-13-45", "2020-01-31"])
+def test_what_looks_like_a_date_is_text(write, name):
+    assert load_recipe(write(MINIMAL), [f"data.sheet={name}"]).data.sheet == name
+    assert load_recipe(write(MINIMAL + f"output: {name}")).output.endswith(name)
+
+
+@pytest.mark.parametrize("value", ["0x_", "!!int many", "!!bool perhaps", "!!float ''"])
+def test_a_value_that_yaml_cannot_build_is_refused(write, value):
+    with pytest.raises(InputError, match=r"train\.steps cannot be"):
+        load_recipe(write(MINIMAL), [f"train.steps={value}"])
+    with pytest.raises(InputError, match=r"mine\.yaml, line 4: not YAML"):
+        load_recipe(write(MINIMAL + f"train:\n  steps: {value}"))
+
+
+def test_a_runs_own_recipe_follows_the_run(write, tmp_path):
+    for name in ("recipe.yaml", ".recipe.yaml"):
+        load_recipe(write(MINIMAL), ["output=before"]).save(tmp_path / "before" / name)
+    moved = (tmp_path / "before").rename(tmp_path / "after") / "recipe.yaml"
+    assert load_recipe("after/recipe.yaml").output == f"{tmp_path}/after"
+    assert load_recipe(moved, ["output=given"]).output == f"{tmp_path}/given"
+    moved.write_text(moved.read_text().replace("/before", "/edited"))
+    assert load_recipe(moved).output == f"{tmp_path}/edited"

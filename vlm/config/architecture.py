@@ -195,6 +195,7 @@ class DecoderConfig(Section):
     """Whether a norm's gain is 1 + γ, with γ starting at 0."""
     positions: Literal["rope", "learned", "none"] = "rope"
     max_positions: PositiveInt = 8192
+    """The number of learned positions. With other positions it limits nothing, and an export only records it."""
     rope_theta: PositiveFloat = 10_000.0
     rope_scaling: RopeScaling | None = None
     sliding_window: PositiveInt | None = None

@@ -2,15 +2,16 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from vlm.config.nanotron import is_nanotron, translate
-from vlm.config.paths import anchor_paths, is_path_key
+from vlm.config.paths import RUN_MARK, anchor_paths, is_path_key
 from vlm.config.presets import preset_files
-from vlm.config.recipe import Recipe
+from vlm.config.recipe import DataSection, Inherited, Recipe
 from vlm.errors import InputError, did_you_mean
 
 RecipeLike = Recipe | str | Path
@@ -26,26 +27,58 @@ _REPLACES = {
 }
 
 
+class _Loader(yaml.SafeLoader):
+    """No key takes a date, so 2026-01-31 is text. A value that cannot be built is a YAML error like any other."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.endswith(":timestamp"):
+            return node.value
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError):
+            problem = f"{node.value!r} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     """A checked recipe with absolute paths.
 
     Paths in a file start from that file. Those in overrides, in a shipped recipe and in a `Recipe` object start from
-    the working folder.
+    the working folder. A run's own recipe has the run's folder as its output, wherever that now lies.
     """
     if isinstance(recipe, Recipe):
         where, values = "The recipe", anchor_paths(recipe.model_dump(exclude_unset=True), Path.cwd())
+        inherited = recipe._inherited
     else:
         path = _find(str(recipe))
         where, values = str(recipe), _read(path)
-        values = translate(values) if is_nanotron(values) else values
         is_shipped = path.resolve() in preset_files("launch").values()
+        is_generated = is_nanotron(values) or _is_spelled_out(values)
+        values = translate(values) if is_nanotron(values) else values
+        inherited = Inherited(deepcopy(values) if is_shipped or is_generated else {})
+        if _is_a_runs_own(path, values):
+            values["output"] = "."
         values = anchor_paths(values, Path.cwd() if is_shipped else path.absolute().parent)
         values["output"] = values.get("output") or f"runs/{path.stem}"
     for override in [overrides] if isinstance(overrides, str) else overrides:
         _apply(override, values)
     values = {key: value for key, value in values.items() if value is not None}
     values["output"] = anchor_paths(values.get("output", Recipe.model_fields["output"].default), Path.cwd(), "output")
-    return Recipe.parse(values, where)
+    loaded = Recipe.parse(values, where)
+    loaded._inherited = inherited
+    return loaded
+
+
+def _is_spelled_out(values: dict[str, Any]) -> bool:
+    """Whether `Recipe.save` wrote these, as it does for a run and for a migrated nanotron config."""
+    data = values.get("data")
+    return isinstance(data, dict) and data.keys() >= DataSection.model_fields.keys()
+
+
+def _is_a_runs_own(path: Path, values: dict[str, Any]) -> bool:
+    """Whether the file lies in a run's folder, and nobody has edited its output."""
+    record = path.with_name(RUN_MARK)
+    return record.is_file() and _read(record).get("output") == values.get("output")
 
 
 def _find(name: str) -> Path:
@@ -63,7 +96,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is over 1 MiB, so it is no recipe. Name data files in a recipe's data.train.")
     try:
         text = _decode(path.read_bytes()).replace("\xa0", " ")  # as pasted from a web page
-        values = yaml.safe_load(text)
+        values = yaml.load(text, _Loader)
         if isinstance(values, dict) and not is_nanotron(values):
             _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), path)
     except (yaml.YAMLError, UnicodeError) as error:
@@ -119,6 +152,6 @@ def _parse_value(key: str, text: str) -> Any:
     if is_path_key(key) and text not in ("", "null") and text[0] not in "[{":
         return text  # a folder may be called 007 or 2026-01-31
     try:
-        return text if text.isspace() else yaml.safe_load(text)
+        return text if text.isspace() else yaml.load(text, _Loader)
     except yaml.YAMLError:
         return text

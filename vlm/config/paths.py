@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vlm.config.recipe import RANDOM_TOKENS
 from vlm.files import ROW_SUFFIXES, user_path
+
+RANDOM_TOKENS = "random"
+RUN_MARK = ".recipe.yaml"  # the copy of its recipe that marks a folder as a run's
 
 _MODELS = re.compile(r"model\.(pretrained|tokenizer|(language|vision)(\.base)?)")
 _DATA = re.compile(r"data\.(train|valid|stages\.\d+\.train)(\.\d+(\.path)?)?|eval\.(questions|answers)")

@@ -1,19 +1,20 @@
 """The recipe: everything that decides a training run."""
 
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from vlm.config.paths import RANDOM_TOKENS as RANDOM_TOKENS
+from vlm.config.paths import anchor_paths
 from vlm.config.section import Section
 from vlm.files import write_text
 
 Part = Literal["vision", "projector", "language"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-RANDOM_TOKENS = "random"
 
 
 class ModelSection(Section):
@@ -274,6 +275,13 @@ class ParallelSection(Section):
     """A DeepSpeed JSON file, for that engine."""
 
 
+@dataclass(frozen=True)
+class Inherited:
+    """The values that a recipe took from a file which its user did not write. They play no part in equality."""
+
+    values: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
 class Recipe(Section):
     model: ModelSection
     data: DataSection
@@ -283,10 +291,23 @@ class Recipe(Section):
     output: str = "runs/default"
     """The run's folder. Default: `runs/` and the recipe file's name."""
 
+    _inherited: Inherited = Inherited()
+
     @property
     def data_seed(self) -> int:
         return self.train.seed if self.data.seed is None else self.data.seed
 
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        changed._inherited = self._inherited
+        return changed
+
     def save(self, path: str | Path) -> None:
-        """Writes the recipe as YAML, with every default spelled out."""
-        write_text(Path(path), yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+        """Writes the recipe as YAML, with every default spelled out.
+
+        Paths in a file start from that file, so they are made absolute unless it goes to the working folder.
+        """
+        values = self.model_dump(mode="json")
+        if Path(path).parent.resolve() != Path.cwd():
+            values = anchor_paths(values, Path.cwd())
+        write_text(Path(path), yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

@@ -9,6 +9,7 @@ from vlm.batch import Dataset
 from vlm.checkpoint import resolve_precision
 from vlm.checkpoint.blueprint import Blueprint, resolve_model
 from vlm.config.architecture import DecoderConfig
+from vlm.config.ignored import ignored_keys
 from vlm.config.recipe import ParallelSection, Recipe, TrainSection
 from vlm.console import log
 from vlm.data.dataset import open_dataset
@@ -18,6 +19,7 @@ from vlm.model import Model
 from vlm.parallel.layers import SMALLEST_FLOAT8_SIDE, Linear
 from vlm.train.deepspeed import check_deepspeed
 from vlm.train.deepspeed.settings import resolve_engine
+from vlm.train.schedule import schedule_faults
 from vlm.train.trackers import check_trackers
 
 NEW_PROJECTOR_LR = 1e-3
@@ -48,11 +50,17 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     if recipe.parallel.engine == "deepspeed":
         check_deepspeed(recipe, model)
 
-    processor = blueprint.processor.for_training(is_text(recipe), new=blueprint.is_new("language"))
+    text = is_text(recipe)
+    if ignored := ignored_keys(recipe, blueprint.config.language, text):
+        log.warning("\n  ".join(["These keys have no effect on training:", *ignored]))
+    processor = blueprint.processor.for_training(text, new=blueprint.is_new("language"))
     dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)
     if fault := blueprint.config.language.length_fault(dataset.longest):
         raise InputError(fault)
-    return Job(recipe, replace(blueprint, processor=processor), dataset)
+    job = Job(recipe, replace(blueprint, processor=processor), dataset)
+    for fault in schedule_faults(recipe.train, job.steps):
+        log.warning(fault)
+    return job
 
 
 def outline(recipe: Recipe, blueprint: Blueprint) -> Model:
