@@ -3,15 +3,23 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
+from vlm.config.paths import RUN_MARK
 from vlm.errors import InputError
 from vlm.files import ROW_SUFFIXES, user_path
 
 # What `datasets` and other trainers keep beside the rows.
 _BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _HIDDEN = (".", "~$", "__MACOSX")
+# What a run and an evaluation write, for when their folder is the data's own.
+_OF_A_RUN = {"data.json", "metrics.jsonl", "scores.jsonl", "skipped.jsonl", "checkpoints", "model", "best"}
+_OF_AN_EVALUATION = {
+    *("predictions.jsonl", "wrong-images.jsonl", "summary.json", "submission.json", "submission.xlsx"),
+    *("journal", "earlier"),
+}
 
 
 def is_hub_id(name: str) -> bool:
@@ -31,7 +39,7 @@ def list_files(name: str | Path, suffixes: Collection[str] = ROW_SUFFIXES) -> li
     if path.is_file():
         return [path]
     if path.is_dir():
-        files = sorted(_below(path, suffixes))
+        files = sorted(_without_results(_below(path, suffixes), path))
         if not files:
             raise InputError(f"The folder {path} holds no data files ({', '.join(suffixes)}). Name the file itself.")
         return files
@@ -42,6 +50,7 @@ def list_files(name: str | Path, suffixes: Collection[str] = ROW_SUFFIXES) -> li
         raise InputError(f"The data file {path} does not exist. Correct the path.")
     matches = [root / match for match in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
     found = {file for match in matches for file in (_below(match, suffixes) if match.is_dir() else [match])}
+    found = _without_results(found, root) or found  # a pattern that matches only results means them
     # `data/*` also matches images and notes, while `data/part-*` may match files with no extension.
     files = sorted(file for file in found if _is_data(file.name, suffixes)) or sorted(found)
     if not files:
@@ -53,6 +62,24 @@ def _below(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(_HIDDEN)]
         yield from (Path(parent, name) for name in names if _is_data(name, suffixes))
+
+
+def _without_results(files: Iterable[Path], root: Path) -> set[Path]:
+    """Leaves out the folders of runs and evaluations below `root`, and what one of those wrote to `root` itself."""
+
+    @cache
+    def is_in_results(folder: Path) -> bool:
+        return folder != root and (is_in_results(folder.parent) or bool(_results_in(folder)))
+
+    own, depth = _results_in(root), len(root.parts)
+    return {file for file in files if file.parts[depth] not in own and not is_in_results(file.parent)}
+
+
+def _results_in(folder: Path) -> set[str]:
+    """The names that a run or an evaluation has taken here, if one has."""
+    is_scored = all((folder / name).is_file() for name in ("predictions.jsonl", "summary.json"))
+    is_evaluation = is_scored or any(folder.glob(f"journal/{'[0-9a-f]' * 12}.jsonl"))
+    return (_OF_A_RUN if (folder / RUN_MARK).is_file() else set()) | (_OF_AN_EVALUATION if is_evaluation else set())
 
 
 def _is_data(name: str, suffixes: Collection[str]) -> bool:
