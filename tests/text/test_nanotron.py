@@ -11,6 +11,7 @@ import yaml
 import vlm
 from vlm.config.load import load_recipe
 from vlm.errors import InputError
+from vlm.train.job import prepare
 from vlm.train.schedule import rate_factor
 
 CONFIG = """
@@ -139,9 +140,30 @@ def test_stages_and_their_data_sets(load, tmp_path):
     mapping = {"hf_dataset_or_datasets": {"owner/a": 0.25, "here.txt": 1, "owner/b": 0}, "text_column_name": "body"}
     data = load({"data_stages": [stage(9, mapping, sequence_length=32), stage(1, mapping), stage(5)]}).data
     sources = [(source.path, source.fraction, source.weight, source.text_column) for source in data.train]
-    assert sources == [(str(tmp_path / "here.txt"), 1, 1, "body"), ("owner/a", 0.25, 1, "body")]
-    assert data.concatenate
+    assert sources == [(str(tmp_path / "here.txt"), 1, 1, None), ("owner/a", 0.25, 1, None)]
+    assert data.concatenate and data.text_column == "body"
     assert [(each.start, each.train, each.max_length) for each in data.stages] == [(5, "random", None), (9, None, 32)]
+
+
+def test_the_text_column_holds_for_data_that_overrides_name(load):
+    body, title = ({"hf_dataset_or_datasets": "owner/a", "text_column_name": name} for name in ("body", "title"))
+    stages = [stage(1, body), stage(3, title), stage(5, {"hf_dataset_or_datasets": "owner/b"})]
+    data = load({"data_stages": stages}, "data.train=other.jsonl").data
+    assert (data.text_column, [each.train[0].text_column for each in data.stages]) == ("body", ["title", "text"])
+    assert load({"data_stages": [stage(1), stage(3, title)]}).data.text_column == "title"
+
+
+def test_keys_of_the_translation_are_not_reported_as_ignored(load, tmp_path, warnings):
+    (tmp_path / "text.txt").write_text("Now is the winter of our discontent. " * 20)
+    changes = {"data_stages": [stage(1, {"hf_dataset_or_datasets": "text.txt"})], "tokens.val_check_interval": 2}
+    load(changes).save("migrated.yaml")
+    for recipe in (load(changes), load_recipe("migrated.yaml")):
+        prepare(recipe)
+    assert not warnings
+
+
+def test_every_checkpoint_is_kept_whatever_is_overridden(load):
+    assert load({}, "train.steps=100000", "train.checkpoint_every=1").train.keep_checkpoints >= 100_000
 
 
 @pytest.mark.parametrize(

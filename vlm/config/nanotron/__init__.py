@@ -15,6 +15,7 @@ from vlm.files import user_path
 __all__ = ["is_nanotron", "translate"]
 
 OWN_SECTIONS = {"general", "parallelism", "tokens", "optimizer", "data_stages", "checkpoints"}
+ALL_CHECKPOINTS = 1_000_000  # nanotron deletes none, whatever overrides make of the steps and the interval
 
 
 def is_nanotron(mapping: Any) -> bool:
@@ -109,7 +110,7 @@ def _saving(keys: Keys, steps: int) -> dict[str, Any]:
         "load_lr_scheduler",
     )
     every = keys.take("checkpoint_interval", PositiveInt, steps)
-    return {"checkpoint_every": every, "keep_checkpoints": steps // every + 1}  # nanotron deletes none
+    return {"checkpoint_every": every, "keep_checkpoints": ALL_CHECKPOINTS}
 
 
 def _output(checkpoints: Keys, general: Keys) -> str:

@@ -30,12 +30,13 @@ def translate_data(root: Keys, length: int) -> dict[str, Any]:
             f"nanotron config: data_stages start at steps {starts}. "
             "One must have start_training_step 1, and no two the same."
         )
+    column = _lift_column(stages)
     first, *later = stages
     return {
         **{key: value for key, value in first.items() if key != "start"},
         # What a stage has in common with the first is left out, so that it follows an override of `data`.
         "stages": [{key: value for key, value in stage.items() if value != first[key]} for stage in later],
-        "text_column": "text",
+        "text_column": column,
         "concatenate": any(isinstance(stage["train"], list) and len(stage["train"]) > 1 for stage in stages),
         "add_eos": False,
     }
@@ -53,6 +54,16 @@ def translate_tokenizer(keys: Keys, data: dict[str, Any]) -> str | None:
         keys.note("only a hub tokenizer has revisions.", "tokenizer_revision")
         return name and _local(name)
     return RENAMED_ON_HUB.get(name, name) + (f"@{revision}" if revision else "")
+
+
+def _lift_column(stages: list[dict[str, Any]]) -> str:
+    """Takes the first text column off the sources that have it, so that it also holds for data that overrides name."""
+    sources = [source for stage in stages if stage["train"] != RANDOM_TOKENS for source in stage["train"]]
+    column = sources[0]["text_column"] if sources else "text"
+    for source in sources:
+        if source["text_column"] == column:
+            source["text_column"] = None
+    return column
 
 
 def _stage(keys: Keys, length: int) -> dict[str, Any]:
@@ -90,10 +101,9 @@ def _sources(keys: Keys) -> str | list[dict[str, Any]]:
     if len(splits) > 1 and (training := [split for split in splits if "train" in split]) and training != splits:
         keys.note(f"only {', '.join(training)} is trained on. Name others in data.valid.", "hf_dataset_splits")
         splits = training
-    column = keys.take("text_column_name", str, "text")
     shared = {
         "subset": keys.take("hf_dataset_config_name", str, None),
-        "text_column": None if column == "text" else column,
+        "text_column": keys.take("text_column_name", str, "text"),
     }
     return [
         {"path": _local(name), "split": split, "fraction": fraction, **shared}
