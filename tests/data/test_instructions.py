@@ -138,6 +138,12 @@ def test_a_part_of_the_prompt_is_not_left_out_quietly(tmp_path, opened, caplog, 
         assert [message.partition(". If")[0] for message in caplog.messages] == expected
 
 
+def test_a_validation_file_that_also_trains_is_pointed_out(tmp_path, opened, caplog):
+    train, copy = (write_rows(tmp_path / name, [{"question": "What?", "answer": "It."}]) for name in ("a.csv", "b.csv"))
+    opened(train, valid=str(copy))
+    assert f"{copy} is in data.valid and also trains" in caplog.text
+
+
 def test_a_tower_without_images_is_pointed_out(tmp_path, opened, caplog):
     opened(write_rows(tmp_path / "rows.jsonl", [{"scan": "0.png", "question": "What?", "answer": "It."}]))
     assert "no row has an image" in caplog.text

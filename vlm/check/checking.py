@@ -9,6 +9,7 @@ from vlm.check.report import DataReport, FileCount, Lengths
 from vlm.check.samples import describe
 from vlm.checkpoint.compose import sketch
 from vlm.config.architecture import ModelConfig
+from vlm.config.ignored import ignored_keys
 from vlm.config.load import RecipeLike, load_recipe
 from vlm.config.recipe import Recipe
 from vlm.data.instructions import InstructionDataset
@@ -33,7 +34,8 @@ def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: in
         dataset = InstructionDataset(recipe, processor, model.config.language.vocabulary, decode=True)
         report = _instruction_report(recipe, dataset, processor, samples)
     faults = (model.config.language.length_fault(dataset.longest), _settings_fault(recipe, model.config))
-    return replace(report, errors=[*report.errors, *filter(None, faults)])
+    ignored = [f"No effect: {line}" for line in ignored_keys(recipe, model.config.language, text)]
+    return replace(report, errors=[*report.errors, *filter(None, faults)], warnings=[*report.warnings, *ignored])
 
 
 def _settings_fault(recipe: Recipe, config: ModelConfig) -> str | None:

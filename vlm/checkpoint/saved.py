@@ -18,6 +18,7 @@ from vlm.checkpoint.description import Description
 from vlm.checkpoint.lazy import LazyTensor, Shape, Weights, assembled
 from vlm.checkpoint.specs import fill_pieces
 from vlm.checkpoint.tensor_files import read_json, read_tensors, write_json
+from vlm.config.paths import RUN_MARK
 from vlm.console import log, warn_once
 from vlm.data.processor import Processor
 from vlm.errors import InputError
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 MANIFEST, DESCRIPTION, STATE, PROCESSOR = "manifest.json", "model.json", "state.json", "processor"
-RUN_MARK = ".recipe.yaml"  # only a run has this file
 STEP_FOLDER = re.compile(r"step-(\d+)")
 MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's, stored under these names below their parameter's
 OFFSETS_KEY = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint notes each chunk's place in its tensor

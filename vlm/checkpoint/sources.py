@@ -10,10 +10,11 @@ from vlm.checkpoint.description import Conventions, Parts, Reference
 from vlm.checkpoint.huggingface.hub import Repository, open_repository
 from vlm.checkpoint.huggingface.read import read_parts, read_weights
 from vlm.checkpoint.lazy import Weights, with_grid, with_mean_rows
-from vlm.checkpoint.saved import PROCESSOR, RUN_MARK, Checkpoint, find_checkpoint
+from vlm.checkpoint.saved import PROCESSOR, Checkpoint, find_checkpoint
 from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD, drawn, merged, tensor_specs
 from vlm.checkpoint.tensor_files import fingerprint
 from vlm.config.architecture import ModelConfig
+from vlm.config.paths import RUN_MARK
 from vlm.errors import InputError
 from vlm.files import user_path
 from vlm.model import part_of

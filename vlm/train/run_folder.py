@@ -9,10 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vlm.checkpoint.saved import FORMAT_VERSION, RUN_MARK, first_whole, require_known_version, step_folders
+from vlm.checkpoint.saved import FORMAT_VERSION, first_whole, require_known_version, step_folders
 from vlm.checkpoint.store import latest_checkpoint
 from vlm.config.changes import FIXED, any_under, compare_recipes
 from vlm.config.load import load_recipe
+from vlm.config.paths import RUN_MARK
 from vlm.config.recipe import Recipe
 from vlm.console import log
 from vlm.errors import InputError, RunError

@@ -110,7 +110,7 @@ class InstructionDataset:
 
     @property
     def warnings(self) -> list[str]:
-        """Signs that the rows hold something which the model was meant to see, and will not."""
+        """Signs that the model will not see what it was meant to, or will see what it was not."""
         warnings = []
         if self.corpus.processor.image_token_id is not None and len(self.train_rows) and not len(self.survey.images):
             warnings.append(
@@ -121,6 +121,13 @@ class InstructionDataset:
             warnings.append(
                 f"The model will not see what stands in {names}, first in {self.corpus.origin(min(unread.values()))}. "
                 f"{UNREAD_REMEDY}"
+            )
+        files, count = self.corpus.files, self.corpus.train_files
+        trained = {file.rows.fingerprint for file in files[:count] if file.count}
+        if both := [file.rows.name for file in files[count:] if file.count and file.rows.fingerprint in trained]:
+            warnings.append(
+                f"{both[0]} is in data.valid and also trains, which flatters the validation loss. "
+                "Name other files there, or use data.valid_fraction."
             )
         return warnings
 
