@@ -6,6 +6,7 @@ marks show where answers end, and that the template dropped nothing. An answer s
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -18,6 +19,8 @@ from vlm.data.processor.encoder import CUT, SEAM, Encoder
 from vlm.errors import InputError, RowError
 
 _ANSWERED = "\ud803"  # ends an answer, as SEAM ends any other text
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_TAG_OR_CHARACTER = re.compile(rf"{_TAG.pattern}|.", re.DOTALL)
 
 _SYSTEM, _QUESTION, _ANSWER = Turn("system", ("s",)), Turn("user", ("q",)), Turn("assistant", ("a",))
 
@@ -36,8 +39,14 @@ class ChatTemplate:
         closing = whole.partition(_ANSWERED)[2].lstrip()
         self.end_token = max(filter(closing.startswith, encoder.control), key=len, default=tokens["eos_token"])
         self._ending = re.compile(rf"\s*{re.escape(self.end_token)}")
-        between = _shared_start(prompt.partition(SEAM)[2], whole.partition(SEAM)[2])
+        after_question = prompt.partition(SEAM)[2]
+        between = _shared_start(after_question, whole.partition(SEAM)[2])
+        with suppress(RowError):  # a template may take only one round
+            later = self._render(self._messages([_QUESTION, _ANSWER, _QUESTION]), prompting=True)
+            if (before_any_answer := _shared_start(between, later.partition(SEAM)[2])).strip():
+                between = before_any_answer
         self._cue = between.lstrip().removeprefix(self.end_token).lstrip() or between  # announces an answer
+        self._opening = after_question.removeprefix(between)  # what only the prompt adds to the cue, such as <think>
         try:
             self._render(self._messages([_SYSTEM, _QUESTION]), prompting=True)
             self._takes_system = True
@@ -61,9 +70,23 @@ class ChatTemplate:
         history, answered, closing = whole.rpartition(_ANSWERED)
         if not answered or history.count(_ANSWERED) != prompt.count(_ANSWERED):
             raise RowError("the model's chat template leaves an answer out. Check the order of the turns.")
-        start = len(prompt) if history.startswith(prompt) else self._answer_start(history)
+        if history.startswith(prompt):
+            answer = history.removeprefix(prompt)
+        else:
+            answer = self._after_opening(history[self._answer_start(history) :])
         closing = self._closed(closing, turns[-1])
-        return self._cut_answers(prompt, turns[:-1]) + CUT + history[start:] + SEAM + closing
+        return self._cut_answers(prompt, turns[:-1]) + CUT + answer + SEAM + closing
+
+    def _after_opening(self, answer: str) -> str:
+        """The answer less the start that the inference prompt has written for it."""
+        if answer.startswith(self._opening.rstrip()):
+            return answer.removeprefix(_shared_start(self._opening, answer))
+        if any(tag in answer for tag in _TAG.findall(self._opening)):
+            raise RowError(
+                f"the model's chat template begins the last answer with {self._opening!r}, and this one has those "
+                "tokens in another place. Begin it in that way, or remove its reasoning."
+            )
+        return answer
 
     def _cut_answers(self, text: str, turns: Sequence[Turn]) -> str:
         stretches = text.split(_ANSWERED)
@@ -134,4 +157,6 @@ def _marked(text: str, mark: str) -> str:
 
 
 def _shared_start(one: str, other: str) -> str:
-    return "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    """It never ends inside a tag: <think> and </think> share nothing."""
+    pairs = zip(_TAG_OR_CHARACTER.finditer(one), _TAG_OR_CHARACTER.finditer(other), strict=False)
+    return "".join(piece[0] for piece, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
