@@ -1,10 +1,16 @@
 """Templates whose inference prompt begins the answer with a block of reasoning, and answers that hold one."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.tokenizers import TEMPLATES, conversation, model_config, small_tokenizer, stock_ids, taught
 from vlm.data.conversation import Conversation
 from vlm.data.processor import compose_processor
+from vlm.errors import RowError
+
+THINK = ("<think>", "</think>")
+REASONED = "<think>\nhmm\n</think>\n\nblue"
 
 
 def opening_with(opening, template):
@@ -24,6 +30,8 @@ REASONERS = {
     "closes": opening_with("<think>\n\n</think>\n\n", TEMPLATES["thinking"]),  # Qwen3.5 without thinking
     "strips": without_reasoning(),  # DeepSeek-R1's first form
     "opens and strips": opening_with("<think>\n", without_reasoning()),  # DeepSeek-R1
+    "closes and strips": opening_with("</think>", without_reasoning("</think>")),  # DeepSeek-V3.1 without thinking
+    "opens in the cue": opening_with("<think>", TEMPLATES["thinking"].replace("if loop.last", "if true")),
     "opens or closes": opening_with("<think>", without_reasoning("</think>")),  # GLM, for answers without reasoning
 }
 
@@ -49,3 +57,56 @@ def test_earlier_answers_lack_what_the_prompt_opens_the_last_one_with(template, 
     example = processor.encode(talk, None)
     assert example.ids[: len(prompt)].tolist() == processor.prompt(asked).ids.tolist() == prompt
     assert taught(processor, example) == targets
+
+
+@pytest.mark.parametrize("form", [None, "llava"])
+@pytest.mark.parametrize("template", ["qwen3", "opens", "strips", "opens and strips"])
+def test_the_last_answer_keeps_its_reasoning_and_earlier_ones_lose_theirs(template, form):
+    processor, talk = processor_for(template, form), conversation("a", "<think>old</think>red", "b", REASONED)
+    example = processor.encode(talk, None, special_tokens=THINK)
+    prompt = stock_ids(processor.tokenizer, Conversation(talk.turns[:-1]), prompting=True)
+    assert example.ids[: len(prompt)].tolist() == prompt
+    assert processor.decode(example.ids, skip_special=False).endswith(
+        (f"\n{REASONED}<|eot|>", f"\n{REASONED}<|eot|>\n")
+    )
+    unprompted = REASONED.removeprefix("<think>\n") if "opens" in template else REASONED
+    assert taught(processor, example) == f"red<|eot|>{unprompted}<|eot|>"
+    assert (example.targets == processor.tokenizer.convert_tokens_to_ids("</think>")).sum() == 1
+
+
+def test_a_tag_that_the_cue_holds_is_not_learned_again():
+    processor = processor_for("opens in the cue")
+    example = processor.encode(conversation("a", REASONED), None, special_tokens=THINK)
+    assert taught(processor, example) == REASONED.removeprefix("<think>") + "<|eot|>"
+
+
+@pytest.mark.parametrize("answer", ["hmm</think>blue", "<think>hmm</think>blue"])
+def test_reasoning_goes_on_from_the_prompt_however_it_begins(answer):
+    processor = processor_for("opens and strips")
+    example = processor.encode(conversation("a", answer), None, special_tokens=THINK)
+    assert taught(processor, example) == "hmm</think>blue<|eot|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "cause"),
+    [
+        ("qwen3", "<think>one</think>red<think>two</think>blue", "leaves out a part of the last answer"),
+        ("opens", "Well. <think>hmm</think>blue", "leaves out a part of the last answer"),
+        ("opens and strips", f"Well. {REASONED}", "begins the last answer with '<think>"),
+        ("closes and strips", REASONED, "leaves out a part of the last answer"),
+        ("closes", REASONED, "begins the last answer with '<think>"),
+    ],
+)
+def test_a_last_answer_that_cannot_be_learned_whole_is_refused(template, answer, cause):
+    with pytest.raises(RowError, match=cause):
+        processor_for(template).encode(conversation("a", answer), None, special_tokens=THINK)
+
+
+def test_the_tokens_that_learned_answers_spell_as_text_are_found():
+    processor = processor_for("qwen3", "llava")
+    turns = list(conversation("<s>", "<|eot|>", "b", f"{REASONED} <image> mugful <b> </think>").turns)
+    turns[1] = replace(turns[1], supervised=False)
+    talk = Conversation(tuple(turns))
+    assert processor.spelled_tokens(talk) == ["<think>", "</think>"]
+    assert processor.spelled_tokens(talk, THINK[1:]) == ["<think>"]
+    assert processor.spelled_tokens(talk, THINK) == []

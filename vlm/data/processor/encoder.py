@@ -58,6 +58,12 @@ class Encoder:
         _refuse_surrogates(text)
         return self._spellings(tuple(meant)).sub(rf"\g<0>{GUARD}", text)
 
+    def spelled(self, text: str, meant: Collection[str] = ()) -> list[str]:
+        """The control tokens whose spellings `protect` marks as text, in the order in which they first come."""
+        if not self._spellings(tuple(meant)).search(text):
+            return []
+        return sorted((token for token in self.control if token in text and token not in meant), key=text.find)
+
     def encode(self, text: str) -> tuple[list[int], list[int]]:
         """The ids of marked text, and for each CUT the number of ids before it."""
         ids: list[int] = []

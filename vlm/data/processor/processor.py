@@ -151,6 +151,11 @@ class Processor:
             raise RowError("no answer to learn from: it is empty, and nothing comes before it. Remove the row.")
         return Example(ids, targets, images)
 
+    def spelled_tokens(self, conversation: Conversation, special_tokens: Collection[str] = ()) -> list[str]:
+        """The tokens that supervised answers spell, and that are learned as text unless `special_tokens` lists them."""
+        answers = "\n".join(turn.text for turn in conversation.turns if turn.role == "assistant" and turn.supervised)
+        return [token for token in self._encoder.spelled(answers, special_tokens) if token != self._image_token]
+
     def prompt(self, conversation: Conversation, *, special_tokens: Collection[str] = ()) -> Example:
         """The turns and the cue for the next answer: a prefix of the training row that holds that answer."""
         self._check(conversation, special_tokens)

@@ -74,14 +74,26 @@ class ChatTemplate:
             answer = history.removeprefix(prompt)
         else:
             answer = self._after_opening(history[self._answer_start(history) :])
+        answer = self._unabridged(answer, self._encoder.protect(turns[-1].text, meant).rstrip())
         closing = self._closed(closing, turns[-1])
         return self._cut_answers(prompt, turns[:-1]) + CUT + answer + SEAM + closing
+
+    def _unabridged(self, written: str, given: str) -> str:
+        """A template may add to the last answer and change its spacing. DeepSeek-R1's also cuts its reasoning off."""
+        if _holds(self._cue + self._opening + written, given):
+            return written
+        if not given.endswith(written.lstrip()) or _shares_a_tag(self._cue, given):
+            raise RowError(
+                "the model's chat template leaves out a part of the last answer. Remove that answer's reasoning, or, "
+                "if the model reasons, make it one block at the start."
+            )
+        return self._after_opening(given.lstrip())
 
     def _after_opening(self, answer: str) -> str:
         """The answer less the start that the inference prompt has written for it."""
         if answer.startswith(self._opening.rstrip()):
             return answer.removeprefix(_shared_start(self._opening, answer))
-        if any(tag in answer for tag in _TAG.findall(self._opening)):
+        if _shares_a_tag(self._opening, answer):
             raise RowError(
                 f"the model's chat template begins the last answer with {self._opening!r}, and this one has those "
                 "tokens in another place. Begin it in that way, or remove its reasoning."
@@ -154,6 +166,16 @@ class ChatTemplate:
 def _marked(text: str, mark: str) -> str:
     visible = text.rstrip()
     return visible + mark + text[len(visible) :]
+
+
+def _holds(text: str, part: str) -> bool:
+    """Whether `text` has all the visible characters of `part`, in their order."""
+    rest = iter(text)
+    return part.strip() in text or all(character in rest for character in "".join(part.split()))
+
+
+def _shares_a_tag(one: str, other: str) -> bool:
+    return any(tag in other for tag in _TAG.findall(one))
 
 
 def _shared_start(one: str, other: str) -> str:
