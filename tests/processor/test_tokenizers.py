@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sentencepiece
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from tests.support.tokenizers import conversation, model_config, picture, stock_ids, taught
+from tests.support.tokenizers import conversation, model_config, picture, small_tokenizer, stock_ids, taught
 from vlm.data.processor import Processor, compose_processor, load_tokenizer
 from vlm.errors import InputError
 
@@ -98,6 +99,25 @@ def test_stop_ids_include_those_of_the_generation_settings(tmp_path):
     load_tokenizer("bytes").save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [258, 256]}')
     assert Processor.load(tmp_path, model_config()).stop_ids == (256, 258)
+
+
+@pytest.mark.parametrize("form", [None, "llava"])
+@pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
+@pytest.mark.parametrize("setting", ["padding", "truncation"])
+def test_saved_padding_and_truncation_change_no_ids(setting, kind, form, tmp_path):
+    tokenizer, talk = small_tokenizer(kind), conversation("What colour?", "red")
+    expected = compose_processor(tokenizer, model_config(form))
+    tokenizer.save_pretrained(tmp_path)
+    backend = Tokenizer.from_file(file := str(tmp_path / "tokenizer.json"))
+    if setting == "padding":
+        backend.enable_padding(direction="left", length=16, pad_token="<unk>")
+    else:
+        backend.enable_truncation(1)
+    backend.save(file)
+    processor = compose_processor(load_tokenizer(tmp_path), model_config(form))
+    assert processor.start_ids == expected.start_ids
+    assert processor.encode_text(AWKWARD) == expected.encode_text(AWKWARD)
+    assert processor.encode(talk, None).ids.tolist() == expected.encode(talk, None).ids.tolist()
 
 
 def test_a_processor_pickles_and_serves_many_threads():

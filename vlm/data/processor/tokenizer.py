@@ -53,7 +53,11 @@ def checked(tokenizer: TokenizersBackend, name: str | Path) -> TokenizersBackend
 
 def start_ids(tokenizer: TokenizersBackend) -> list[int]:
     """What the tokenizer puts before a text: its BOS, or nothing."""
-    encoding = tokenizer.backend_tokenizer.encode("a")
+    backend = tokenizer.backend_tokenizer
+    bare = Tokenizer(backend.model)  # without the padding and truncation that a tokenizer.json may ask for
+    bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    bare.post_processor = backend.post_processor
+    encoding = bare.encode("a")
     mask = encoding.special_tokens_mask
     return encoding.ids[: mask.index(0) if 0 in mask else 0]
 
