@@ -222,6 +222,19 @@ def test_dropout_and_unused_tensors_are_reported(stock_copy, monkeypatch):
     assert len(said) == 2 and "dropout" in said[0] and "1 tensors" in said[1] and "score.weight" in said[1]
 
 
+def test_an_adapter_beside_a_model_is_reported_and_one_without_a_model_refused(stock_copy, monkeypatch):
+    said = []
+    monkeypatch.setattr("vlm.console.log.warning", said.append)
+    folder = stock_copy("llama")
+    for file in ("adapter_config.json", "adapter_model.safetensors", "training_args.bin"):
+        (folder / file).write_text("{}")
+    resolve(language=folder)
+    assert len(said) == 1 and "peft adapter, which is not applied" in said[0]
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="is a peft adapter"):
+        resolve(language=folder)
+
+
 @pytest.mark.parametrize(
     ("damage", "named"),
     [

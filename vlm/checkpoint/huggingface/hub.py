@@ -22,6 +22,7 @@ SETTINGS = re.compile(
     r"(\w*config|chat_template|tokenizer|special_tokens_map|added_tokens|vocab|model\.safetensors\.index)\.json"
     r"|chat_template\.jinja|(merges|vocab)\.txt|[^/]+\.model"
 )
+ADAPTER_CONFIG = "adapter_config.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 PATIENCE, PATIENCE_WITH_A_COPY = 20, 3  # seconds for the hub to answer
 
@@ -37,8 +38,8 @@ class Repository:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        if "adapter_config.json" in self.files and "config.json" not in self.files:
-            raise InputError(f"{self.name} is a peft adapter. Merge it into its base model with peft, and name that.")
+        if ADAPTER_CONFIG in self.files and "config.json" not in self.files:
+            raise _only_an_adapter(self.name)
         if "config.json" not in self.files:
             raise InputError(f"{self.name} has no config.json. Name a run, a checkpoint or a transformers model.")
         return self.optional("config.json")
@@ -57,10 +58,19 @@ class Repository:
 
     @property
     def weight_files(self) -> list[str]:
+        # Not an error: many repositories hold merged weights beside the adapter, and nothing tells them from a base.
+        if ADAPTER_CONFIG in self.files and self.files & {SINGLE_FILE, INDEX_FILE}:
+            warn_once(
+                f"{self.name} also holds a peft adapter, which is not applied. If the weights beside it do not "
+                "include it yet, merge it with peft's merge_and_unload, save that to a new folder, and name that."
+            )
         if SINGLE_FILE in self.files:
             return [SINGLE_FILE]
         if weight_map := self.optional(INDEX_FILE).get("weight_map"):
             return sorted(set(weight_map.values()))
+        has_base = any(file.startswith("pytorch_model") for file in self.files)
+        if not has_base and any(file.startswith("adapter_model.") for file in self.files):
+            raise _only_an_adapter(self.name)
         if pickles := sorted(file for file in self.files if file.endswith(PICKLES)):
             raise InputError(
                 f"{self.name} has its weights only as a pickle ({pickles[0]}), which can run code and is never read. "
@@ -158,6 +168,10 @@ def _is_refusal(error: Exception) -> bool:
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code in (401, 403, 404)
     return isinstance(error, HFValidationError)
+
+
+def _only_an_adapter(name: str) -> InputError:
+    return InputError(f"{name} is a peft adapter. Merge it into its base model with peft, and name that.")
 
 
 def _unreachable(name: str) -> HubError:
