@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from tests.checkpoint.stock import edit_tensors, write_stock
 from tests.support import browser
 from tests.support.datafiles import asked, tiny_recipe, write_image, write_rows
 from vlm.batch import IGNORE_INDEX
@@ -99,3 +100,23 @@ def test_text_is_checked_too(tmp_path):
     assert (report.rows, report.usable, [problem.row for problem in report.problems]) == (3, 2, [2])
     assert report.steps == 2 and all(sample.tokens == 16 for sample in report.samples)
     assert run(recipe, tmp_path, f"data.train={write_rows(tmp_path / 'good.jsonl', rows[:1])}").exit_code == 0
+
+
+@pytest.mark.parametrize(("part", "name"), [("language", "llama"), ("vision", "clip")])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda weights: weights.rename(weights.with_name("pytorch_model.bin")), "only as a pickle"),
+        (lambda weights: weights.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda weights: weights.write_bytes(weights.read_bytes()[:-9]), "not a whole safetensors file"),
+        (lambda weights: edit_tensors(weights.parent, lambda tensors: dict([tensors.popitem()])), "lacks the tensor"),
+    ],
+)
+def test_weights_that_training_would_refuse_are_an_error(tmp_path, part, name, damage, cause):
+    folder = write_stock(name, tmp_path / name)
+    recipe = tiny_recipe(write_rows(tmp_path / "rows.jsonl", [asked("Q")]))
+    assert run(recipe, tmp_path, f"model.{part}={folder}").exit_code == 0
+    damage(folder / "model.safetensors")
+    result = run(recipe, tmp_path, f"model.{part}={folder}", "--json")
+    (error,) = json.loads(result.stdout)["errors"]
+    assert result.exit_code == 1 and cause in error

@@ -9,6 +9,8 @@ from huggingface_hub import constants
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from tests.checkpoint.stock import build, disturb, edit_tensors, save_step
+from tests.support.datafiles import asked, tiny_recipe, write_rows
+from vlm.check import check_data
 from vlm.checkpoint.blueprint import open_model, resolve_model, sketch_model
 from vlm.checkpoint.huggingface import hub
 from vlm.config.recipe import Lora, ModelSection
@@ -62,6 +64,17 @@ def test_only_what_is_needed_is_downloaded_and_only_once(fake, stock):
     assert "config.json" in fake.downloads and "model.safetensors" not in fake.downloads
     resolve_model(SECTION)
     assert sorted(fake.downloads) == sorted(path.name for path in stock("llama").iterdir())
+
+
+def test_a_check_goes_by_the_names_of_the_files(fake, stock_copy, tmp_path):
+    recipe = tiny_recipe(write_rows(tmp_path / "rows.jsonl", [asked("Q")])).replace(model=SECTION)
+    assert check_data(recipe).ok and "model.safetensors" not in fake.downloads
+    fake.fail(ConnectionError())
+    assert check_data(recipe).ok
+    fake.fail(None)
+    ((pickled := stock_copy("llama")) / "model.safetensors").unlink()
+    fake.push(pickled)
+    assert "only as a pickle" in check_data(recipe).errors[0]
 
 
 def test_without_the_hub_its_cache_serves(fake):

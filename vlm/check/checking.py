@@ -7,7 +7,7 @@ import numpy as np
 
 from vlm.check.report import DataReport, FileCount, Lengths
 from vlm.check.samples import describe
-from vlm.checkpoint.compose import sketch
+from vlm.checkpoint.compose import Sketch, sketch
 from vlm.config.architecture import ModelConfig
 from vlm.config.ignored import ignored_keys
 from vlm.config.load import RecipeLike, load_recipe
@@ -33,9 +33,20 @@ def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: in
     else:
         dataset = InstructionDataset(recipe, processor, model.config.language.vocabulary, decode=True)
         report = _instruction_report(recipe, dataset, processor, samples)
-    faults = (model.config.language.length_fault(dataset.longest), _settings_fault(recipe, model.config))
-    ignored = [f"No effect: {line}" for line in ignored_keys(recipe, model.config.language, text)]
+    length_fault = model.config.language.length_fault(dataset.longest)
+    faults = (_weights_fault(model), length_fault, _settings_fault(recipe, model.config))
+    ignored = [f"No effect: {line}" for line in ignored_keys(recipe, model.config.language)]
     return replace(report, errors=[*report.errors, *filter(None, faults)], warnings=[*report.warnings, *ignored])
+
+
+def _weights_fault(model: Sketch) -> str | None:
+    """What training would say of the files that hold the pretrained weights."""
+    try:
+        for source in model.sources.values():
+            source.check_files()
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _settings_fault(recipe: Recipe, config: ModelConfig) -> str | None:

@@ -1,6 +1,7 @@
 """Pretrained weights in either format, and the starting weights that a model takes from them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from vlm.checkpoint.specs import EMBEDDING, HEAD, POOLING_HEAD, drawn, merged, t
 from vlm.checkpoint.tensor_files import fingerprint
 from vlm.config.architecture import ModelConfig
 from vlm.config.paths import RUN_MARK
-from vlm.errors import InputError
+from vlm.errors import HubError, InputError
 from vlm.files import user_path
 from vlm.model import part_of
 
@@ -36,6 +37,7 @@ class Pretrained:
     processor_folder: Path
     is_ours: bool
     read_contents: Callable[[], Contents]
+    check_files: Callable[[], None] = lambda: None  # raises what `contents` would, as far as that needs no download
 
     @cached_property
     def contents(self) -> Contents:
@@ -49,7 +51,14 @@ def open_pretrained(name: str) -> Pretrained:
         return Pretrained(name, parts, checkpoint.folder / PROCESSOR, True, partial(_our_contents, checkpoint))
     repository = open_repository(name)
     parts = read_parts(repository)
-    return Pretrained(name, parts, repository.folder, False, partial(_their_contents, repository, parts))
+    read, check = partial(_their_contents, repository, parts), partial(_check_their_files, repository, parts)
+    return Pretrained(name, parts, repository.folder, False, read, check)
+
+
+def _check_their_files(repository: Repository, parts: Parts) -> None:
+    with suppress(HubError):  # the hub may be within reach where the model trains
+        if all((repository.folder / file).is_file() for file in repository.weight_files) or repository.revision is None:
+            read_weights(repository, parts)
 
 
 def _our_contents(checkpoint: Checkpoint) -> Contents:

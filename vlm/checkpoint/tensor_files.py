@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from vlm.errors import InputError, RunError
 SHARD_BYTES = 2**30  # what a writer holds at once, unless one tensor is larger
 SAMPLE_BYTES = 2**17  # of each tensor, for a fingerprint
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs"
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -60,7 +62,15 @@ def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
             }
             return tensors, file.metadata() or {}
     except (OSError, SafetensorError) as error:
+        if _is_lfs_pointer(path):
+            raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
         raise InputError(f"{path} is not a whole safetensors file ({error}). Copy or download it again.") from None
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(LFS_POINTER)) == LFS_POINTER
+    return False
 
 
 def _fetch(path: Path, name: str, region: Region) -> Tensor:
