@@ -26,6 +26,16 @@ def private_cache(tmp_path_factory):
     os.environ["VLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def warnings(monkeypatch):
+    """What is warned of, whatever earlier tests did to the log."""
+    from vlm.console import log, warn_once
+
+    warn_once.cache_clear()
+    monkeypatch.setattr(log, "warning", (said := []).append)
+    return said
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():

@@ -68,6 +68,18 @@ def test_numbered_image_columns_are_read_in_order():
         ({"user": "ann", "turns": 1, "input": "Q", "output": "A"}, "u:Q | a:A"),
         ({"file_name": "a.jpg", "caption": "A"}, "u:{a.jpg} | a:A"),
         ({"file_name": "a.py", "question": "[1]", "answer": "[2]"}, "u:[1] | a:[2]"),
+        ({"file_name": "a.jpg", "text": "A"}, "u:{a.jpg} | a:A"),
+        ({"image_url": "http://x.test/a.jpg", "file_name": "a.jpg", "caption": "A"}, "u:{a.jpg} | a:A"),
+        (chat("Q", "A", "R", response="B"), "u:Q | a:A | u:R | a:B"),
+        (chat("Q", "A", response="stray", chosen="A", rejected="B", label=True, objects={"ref": ["x"]}), "u:Q | a:A"),
+        (chat("Q", "A", "R", "B") | {"weight": 0}, "u:Q | a:A | u:R | a:B"),
+        ({"texts": [{"user": "Q", "assistant": "A", "weight": 0}, ["R", "B"]]}, "u:Q | a~A | u:R | a:B"),
+        (llava(("user", "Q"), ("gpt", "A", {"loss_scale": 0}), ("user", "R"), ("gpt", "B")), "u:Q | a~A | u:R | a:B"),
+        ({"question": "Q", "answer": "No", "label": False}, "u:Q | a:No"),
+        (chat("1: <img>x/a.jpg</img>\nQ", "<img>b.jpg</img>"), "u:1: {a.jpg}Q | a:<img>b.jpg</img>"),
+        (chat("Is <img>x</img> valid?", "No"), "u:Is <img>x</img> valid? | a:No"),
+        (chat([{"image": "a", "text": None}, {"text": "<image>\nQ", "image": None}], "A"), "u:{a}Q | a:A"),
+        ({"question": "Who?", "answer": '[{"role": "user"}]'}, 'u:Who? | a:[{"role": "user"}]'),
     ],
 )
 def test_rows_mean_what_their_authors_do(row, expected):
@@ -101,6 +113,15 @@ def test_rows_mean_what_their_authors_do(row, expected):
         ({"question": "Q", "answer": None, "caption": "stray"}, "no answer"),
         ({"question": "", "answer": "A", "caption": "stray", "image": "a"}, "question is empty"),
         ({"messages": "Q"}, "list of turns"),
+        (chat("Q", [{"text": "STOP", "box": [1, 2, 3, 4]}]), "Write it as a string"),
+        ({"question": "Q", "answer": {"box": [1, 2, 3, 4], "text": "STOP"}}, "Write it as a string"),
+        ({"image": "a", "caption": ["A", "B"]}, "a row of each"),
+        ({"question_id": 1, "image": "a", "text": "Q"}, "holds no conversation"),
+        ({"prompt": "Q", "completion": "A", "label": "False"}, "marks a bad answer"),
+        (chat("Q", "A", kto_tag=False), "marks a bad answer"),
+        (chat("Q", "A", "R", chosen="B", rejected="C"), "preference pair"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "preference pair"),
+        (chat("Where?", "<bbox>", objects={"bbox": [[1, 2, 3, 4]]}), "one of `objects`"),
         ({"frage": "Q"}, "keys with a value are: frage"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -108,6 +129,17 @@ def test_rows_mean_what_their_authors_do(row, expected):
 def test_rows_are_refused_by_cause(row, cause):
     with pytest.raises(RowError, match=cause):
         read(row)
+
+
+@pytest.mark.parametrize("writer", ["json", "pandas", "datasets"])
+def test_messages_in_a_tables_cells_are_read_as_messages(tmp_path, writer):
+    datasets = pytest.importorskip("datasets")
+    question = [{"type": "image", "text": None}, {"type": "text", "text": "It's } { \"array(\" 'a' 'b'?"}]
+    prompt = [{"role": "system", "content": [{"type": "text", "text": "S"}]}, {"role": "user", "content": question}]
+    row = {"prompt": prompt, "completion": [{"role": "assistant", "content": "A"}], "images": ["a.png"]}
+    cells = {name: {"json": json.dumps, "pandas": repr}.get(writer, list)(value) for name, value in row.items()}
+    datasets.Dataset.from_list([cells]).to_csv(tmp_path / "rows.csv")
+    assert read(open_file(tmp_path / "rows.csv")[0]) == read(row) == f"s:S | u:{{a.png}}{question[1]['text']} | a:A"
 
 
 KEYS = "messages role content type text image images image_url url bytes question answer answers history system weight"
@@ -149,6 +181,16 @@ def test_a_number_is_learned_as_it_was_written(tmp_path):
     answers = ["1.50", "1e3", "-0.0", "12", "true"]
     (tmp_path / "rows.json").write_text("".join(f'{{"question": "Q", "answer": {text}}}' for text in answers))
     assert [read(row) for row in open_file(tmp_path / "rows.json")] == [f"u:Q | a:{text}" for text in answers]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"data": [{"question": "Q", "answer": 1.50}]}', '{"question": {"7": "Q"}, "answer": {"7": 1.50}}'],
+    ids=["wrapped", "pandas"],
+)
+def test_rows_inside_one_object_are_read_as_written(tmp_path, text):
+    (tmp_path / "rows.json").write_text(text)
+    assert [read(row) for row in open_file(tmp_path / "rows.json")] == ["u:Q | a:1.50"]
 
 
 def test_the_shipped_examples_all_say_the_same():

@@ -121,6 +121,12 @@ def test_long_rows_are_cut_at_a_turn_or_reported(tmp_path, opened, processor, ca
         ({"question": '["a", "b"] or {}?', "answer": "So."}, None),
         ({"question": '{"key": true}', "answer": "So."}, None),
         ({"scan": "0.png", "question": "What?", "answer": "It."}, "`scan`"),
+        ({"image": "0.png", "image_b": "1.png", "question": "Same?", "answer": "No."}, "`image_b`"),
+        ({"image": "0.png", "image_name": "x/0.jpg", "source": "1.png", "question": "What?", "answer": "It."}, None),
+        (
+            {"messages": [{"role": "user", "content": "Why?"}, {"role": "gpt", "content": "So.", "thinking": "Hm."}]},
+            "`thinking`",
+        ),
         ({"id": "7.jpg", "question": "Which file?", "answer": "cat.png"}, None),
         ({"question": '["caf\\u00e9"]', "answer": "So."}, None),
     ],
@@ -136,6 +142,13 @@ def test_a_part_of_the_prompt_is_not_left_out_quietly(tmp_path, opened, caplog, 
         opened(path)
         expected = [f"The model will not see what stands in {names}, first in {path}, row 3"] if names else []
         assert [message.partition(". If")[0] for message in caplog.messages] == expected
+
+
+def test_an_image_inside_a_column_of_another_name_is_pointed_out(tmp_path, opened, warnings):
+    content = write_image(tmp_path / "0.png", 0).read_bytes()
+    row = {"scan": {"bytes": content}, "digest": b"no image", "question": "What?", "answer": "It."}
+    opened(write_rows(tmp_path / "rows.parquet", [row]))
+    assert "will not see what stands in `scan`, first" in warnings[-1]
 
 
 def test_a_validation_file_that_also_trains_is_pointed_out(tmp_path, opened, caplog):

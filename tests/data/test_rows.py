@@ -8,6 +8,8 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -170,6 +172,48 @@ def test_another_code_page_is_named_and_a_key_settles_it(tmp_path, encoding, ans
     with pytest.raises(InputError, match=r"data\.encoding"):
         read(path)
     assert read(path, encoding=encoding)[0]["answer"] == answer
+
+
+def test_a_named_code_page_leaves_utf8_files_alone(tmp_path, warnings):
+    for encoding in ("cp1251", "utf-8"):
+        path = saved(tmp_path, "question,answer\nWhy?,Привет\n".encode(encoding))
+        assert read(path, encoding="cp1251")[0]["answer"] == "Привет"
+    assert len(warnings) == 1 and "valid UTF-8" in warnings[0]
+
+
+def test_a_guessed_encoding_is_warned_of_under_each_name_of_the_same_content(tmp_path, warnings):
+    for name in ("first.csv", "cached.csv"):
+        read(saved(tmp_path, "question,answer\nWhy?,café\n".encode("cp1252"), name))
+        assert f"{name} is not UTF-8" in warnings.pop()
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "shown"),
+    [
+        (2.5, "0", "3"),
+        (1.005, "0.00", "1.01"),
+        (0.125, "0%", "13%"),
+        (0.05, "00%", "05%"),
+        (-1234.5, "#,##0", "-1,235"),
+    ],
+)
+def test_a_workbook_rounds_as_excel_does(tmp_path, value, form, shown):
+    workbook = write_workbook(path := tmp_path / "rows.xlsx", Data=[["question", "answer"], ["Why?", value]])
+    workbook["Data"]["B2"].number_format = form
+    workbook.save(path)
+    assert read(path)[0]["answer"] == shown
+
+
+def test_a_formula_that_was_never_computed_is_not_an_empty_cell(tmp_path):
+    table = [["image", "question", "note"], ['=B2&".png"', "a", ""], ["b.png", "b", "=1+1"]]
+    write_workbook(tmp_path / "rows.xlsx", Data=table)
+    failed, row = open_file(tmp_path / "rows.xlsx").scan()
+    assert "the image cell is a formula with no saved value" in str(failed) and row["image"] == "b.png"
+
+
+def test_single_precision_keeps_its_digits(tmp_path):
+    pq.write_table(pa.table({"answer": pa.array([0.1, None], pa.float32())}), tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet") == [{"answer": 0.1}, {"answer": None}]
 
 
 def test_a_workbook_gives_what_its_cells_show(tmp_path):

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from vlm.config.recipe import Recipe
-from vlm.console import log, warn_once
 from vlm.data.processor import Processor, load_tokenizer
 from vlm.data.text import TextDataset
 
@@ -39,11 +38,3 @@ def dataset(byte_processor):
         return TextDataset(Recipe.parse(values, "test"), processor, vocabulary or processor.vocab_size)
 
     return build
-
-
-@pytest.fixture
-def warnings(monkeypatch):
-    """What is warned of, whatever earlier tests did to the log."""
-    warn_once.cache_clear()
-    monkeypatch.setattr(log, "warning", (said := []).append)
-    return said

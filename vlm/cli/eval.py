@@ -36,7 +36,7 @@ def evaluate(
     precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU that has it.")] = "auto",
     batch_size: Annotated[int, Option(min=1, help="The most questions at once.")] = 32,
     devices: Annotated[int | None, Option(min=1, help="Processes, each with a model. Default: one a GPU.")] = None,
-    split: Annotated[str, Option(help="Of a hub data set.")] = "test",
+    split: Annotated[str, Option(help="Of a hub data set or a folder.")] = "test",
     subset: Annotated[str | None, Option(help="Of a hub data set.")] = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,

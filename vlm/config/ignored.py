@@ -10,10 +10,10 @@ from vlm.config.recipe import DataSection, Recipe
 Rule = tuple[bool, str, str]  # whether it applies, the keys that are then ignored, and why
 
 
-def ignored_keys(recipe: Recipe, decoder: DecoderConfig, is_text: bool) -> list[str]:
+def ignored_keys(recipe: Recipe, decoder: DecoderConfig) -> list[str]:
     """A line for each cause. What the recipe inherited and the user left alone is not reported."""
     values, lines = recipe.model_dump(mode="json", exclude_unset=True), []
-    for section, rules in (("model.language.", _decoder_rules(decoder)), ("", _data_rules(recipe.data, is_text))):
+    for section, rules in (("model.language.", _decoder_rules(decoder)), ("", _data_rules(recipe.data))):
         for applies, names, cause in rules:
             keys = [section + name for name in names.split() if applies]
             if own := [key for key in keys if _at(values, key) not in (None, _at(recipe._inherited.values, key))]:
@@ -43,7 +43,7 @@ def _decoder_rules(decoder: DecoderConfig) -> list[Rule]:
     ]
 
 
-def _data_rules(data: DataSection, is_text: bool) -> Iterator[Rule]:
+def _data_rules(data: DataSection) -> Iterator[Rule]:
     validates = data.valid is not None or data.valid_fraction > 0
     yield not validates, "train.valid_every train.valid_samples", "there is no data.valid or data.valid_fraction"
     stages = {f"stages.{index}.train": stage.train for index, stage in enumerate(data.stages)}
@@ -51,9 +51,8 @@ def _data_rules(data: DataSection, is_text: bool) -> Iterator[Rule]:
         for index, source in enumerate(sources if isinstance(sources, list) else ()):
             key, path = f"data.{name}.{index}", Path(source.path)
             is_local = path.is_absolute()  # as `load_recipe` leaves every path
-            yield is_local, f"{key}.subset", "only a hub data set has subsets"
-            has_splits = not is_local or (is_text and path.is_dir())
-            yield not has_splits, f"{key}.split", "only a hub data set or a folder of text has splits"
+            yield is_local, f"{key}.subset", "only a hub data set has subsets, so name the subset's own folder"
+            yield is_local and not path.is_dir(), f"{key}.split", "only a hub data set or a folder has splits"
 
 
 def _at(values: Any, key: str) -> Any:

@@ -59,7 +59,7 @@ class Source(Section):
     text_column: str | None = None
     """Overrides `data.text_column`."""
     split: str | None = None
-    """Of a hub data set, or of a folder of text. Default: train, but validation under `data.valid`."""
+    """Of a hub data set or a folder. Default: train, but validation under `data.valid`."""
     subset: str | None = None
     """The configuration of a hub data set."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0

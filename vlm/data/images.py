@@ -60,6 +60,18 @@ def image_size(source: AnyImage) -> tuple[int, int]:
         return (image.height, image.width) if _orientation(image) in (5, 6, 7, 8) else image.size
 
 
+def is_image(content: bytes) -> bool:
+    try:
+        image_size(content)
+    except RowError:
+        return False
+    return True
+
+
+def is_url(value: object) -> bool:
+    return isinstance(value, str) and bool(_URL.match(value.strip())) and not value.strip().lower().startswith("file:")
+
+
 def image_source(value: object, folder: Path) -> ImageSource:
     """What a row means by a path, a data URI, base64, bytes, or a mapping with `bytes`, `path` or `url`."""
     if isinstance(value, dict):

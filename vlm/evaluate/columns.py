@@ -32,7 +32,7 @@ class Reading:
     """How to open a file, where its content does not tell."""
 
     images: str | Path | None = None  # the folder that image paths start from; default: each file's own
-    split: str = "test"  # of a hub data set
+    split: str = "test"  # of a hub data set or a folder
     subset: str | None = None
     encoding: str | None = None
     delimiter: str | None = None

@@ -51,7 +51,7 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
         check_deepspeed(recipe, model)
 
     text = is_text(recipe)
-    if ignored := ignored_keys(recipe, blueprint.config.language, text):
+    if ignored := ignored_keys(recipe, blueprint.config.language):
         log.warning("\n  ".join(["These keys have no effect on training:", *ignored]))
     processor = blueprint.processor.for_training(text, new=blueprint.is_new("language"))
     dataset = open_dataset(recipe, processor, blueprint.config.language.vocabulary)

@@ -4,40 +4,41 @@ import re
 from pathlib import Path
 
 from vlm.data.conversation import Conversation
-from vlm.data.formats.placement import IMAGES, OTHER_IMAGES, place_images, row_images
-from vlm.data.formats.turns import QUESTIONS, TURN_LISTS, Draft, read_drafts, read_parts, refuse_unsupported
+from vlm.data.formats.placement import IMAGES, OTHER_IMAGES, image_columns, place_images, row_images, with_tagged_images
+from vlm.data.formats.purposes import refuse_other_purposes
+from vlm.data.formats.turns import ANSWERS, QUESTIONS, TURN_LISTS, Draft, read_drafts, read_parts, refuse_unsupported
 from vlm.data.formats.unread import unread_columns
 from vlm.data.formats.values import Fields, is_empty
 from vlm.data.rows.names import plain_names
 from vlm.errors import RowError
 
-__all__ = ["IMAGES", "OTHER_IMAGES", "QUESTIONS", "TURN_LISTS", "read_conversation", "unread_columns"]
+__all__ = ["IMAGES", "OTHER_IMAGES", "QUESTIONS", "TURN_LISTS", "image_columns", "read_conversation", "unread_columns"]
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens
+# Beside one of these, an image's `text` may as well be a question.
+NOT_BESIDE_A_CAPTION = {*TURN_LISTS, *QUESTIONS, *ANSWERS, "caption", "question_id", "label"}
 
 
 def read_conversation(row: Fields, image_folder: Path, need_answer: bool = True) -> Conversation:
     """Raises RowError for a row that cannot be used. No image is opened."""
     fields = plain_names(row)
     refuse_unsupported(fields)
-    drafts = list(read_drafts(fields, image_folder))
+    images = row_images(fields, image_folder)
+    if images and "text" in fields and NOT_BESIDE_A_CAPTION.isdisjoint(fields):
+        fields["caption"] = fields["text"]
+    drafts = [
+        draft if images else with_tagged_images(draft, image_folder) for draft in read_drafts(fields, image_folder)
+    ]
     if not any(draft.role == "user" for draft in drafts):
         raise RowError("the conversation has no user turn. Add the question.")
     system = fields.get("system") or fields.get("system_prompt")
     if not is_empty(system) and drafts[0].role != "system":
         drafts.insert(0, Draft("system", read_parts(system, image_folder)))
-    conversation = Conversation(tuple(place_images(drafts, row_images(fields, image_folder))))
-    _check(conversation, need_answer)
+    conversation = Conversation(tuple(place_images(drafts, images)))
     if need_answer:
-        _refuse_option_index(fields)
+        refuse_other_purposes(fields, conversation)
+    _check(conversation, need_answer)
     return conversation
-
-
-def _refuse_option_index(fields: Fields) -> None:
-    """The model would learn to say a number, without ever seeing the options."""
-    options, answer = fields.get("choices") or fields.get("options"), fields.get("answer")
-    if isinstance(options, list) and isinstance(answer, int) and str(answer) not in map(str, options):
-        raise RowError(f"its answer, {answer}, points into its options. Write them into the question, and it as text.")
 
 
 def _check(conversation: Conversation, need_answer: bool) -> None:

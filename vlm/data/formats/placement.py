@@ -9,7 +9,7 @@ from vlm.batch import ImageSource
 from vlm.data.conversation import Turn
 from vlm.data.formats.turns import Draft
 from vlm.data.formats.values import Fields, as_list, from_cell, is_empty
-from vlm.data.images import image_source
+from vlm.data.images import image_source, is_url
 from vlm.errors import RowError
 
 IMAGES = ("images", "image")
@@ -17,8 +17,18 @@ OTHER_IMAGES = ("image_path", "image_paths", "image_file", "image_url", "image_n
 MAYBE_IMAGES = ("file_name", "filename", "file", "path", "photo", "picture")  # when the value looks like one
 
 _PLACEHOLDER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
+_LEFT_OVER = re.compile(r"\A<image>\r?\n|\r?\n<image>\Z")
+_TAGGED = re.compile(r"<img>([^<>\n]{1,1000}\.(?:jpe?g|png|gif|bmp|webp|tiff?|avif))</img>(?:\r?\n)?", re.IGNORECASE)
 _NUMBERED = re.compile(r"image_?(\d{1,2})")
 IMAGE_NAME = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?|avif)\s*$", re.IGNORECASE)
+
+
+def image_columns(fields: Fields) -> list[str]:
+    """The filled columns that may hold the row's images, the likeliest first."""
+    likely = [key for key in MAYBE_IMAGES if isinstance(fields.get(key), str) and IMAGE_NAME.search(fields[key])]
+    keys = (*IMAGES, *filter(_NUMBERED.fullmatch, fields), *OTHER_IMAGES, *likely)
+    filled = [key for key in keys if not is_empty(fields.get(key))]
+    return sorted(filled, key=lambda key: is_url(fields[key]))  # COCO gives both a URL and a file's name
 
 
 def row_images(fields: Fields, folder: Path) -> list[ImageSource]:
@@ -34,8 +44,15 @@ def row_images(fields: Fields, folder: Path) -> list[ImageSource]:
     more = [image for _, key in numbered for image in sources(key)]
     if single or more:
         return more if more[: len(single)] == single else single + more
-    likely = [key for key in MAYBE_IMAGES if isinstance(fields.get(key), str) and IMAGE_NAME.search(fields[key])]
-    return next(filter(None, (sources(key) for key in (*OTHER_IMAGES, *likely) if key in fields)), [])
+    return next(filter(None, map(sources, image_columns(fields))), [])
+
+
+def with_tagged_images(draft: Draft, folder: Path) -> Draft:
+    """Qwen-VL's rows name each image in the question itself, as in `<img>a.jpg</img>`."""
+    if draft.role != "user" or len(draft.parts) != 1 or not isinstance(draft.parts[0], str):
+        return draft
+    pieces = enumerate(_TAGGED.split(draft.parts[0]))
+    return replace(draft, parts=[image_source(piece, folder) if at % 2 else piece for at, piece in pieces])
 
 
 def place_images(drafts: list[Draft], images: list[ImageSource]) -> Iterator[Turn]:
@@ -45,6 +62,8 @@ def place_images(drafts: list[Draft], images: list[ImageSource]) -> Iterator[Tur
     inline = [part for draft in drafts for part in draft.parts if isinstance(part, ImageSource)]
     if all(isinstance(part, str) for draft in drafts for part in draft.parts):
         drafts = [_with_places(draft) if draft.role == "user" else draft for draft in drafts]
+    else:
+        drafts = [_without_left_overs(draft) for draft in drafts]
     places = sum(part is None for draft in drafts for part in draft.parts)
     if not places and not inline:
         next(draft for draft in drafts if draft.role == "user").parts[:0] = images
@@ -67,6 +86,13 @@ def _with_places(draft: Draft) -> Draft:
     """A turn of text alone, with a place for an image at each `<image>`."""
     first, *others = _PLACEHOLDER.split("".join(map(str, draft.parts)))
     return replace(draft, parts=[first, *(part for text in others for part in (None, text))])
+
+
+def _without_left_overs(draft: Draft) -> Draft:
+    """Rows that were converted to image parts often keep the line that said `<image>`."""
+    if all(isinstance(part, str) for part in draft.parts):
+        return draft
+    return replace(draft, parts=[_LEFT_OVER.sub("", part) if isinstance(part, str) else part for part in draft.parts])
 
 
 def _count(number: int, noun: str) -> str:

@@ -55,13 +55,15 @@ def read_drafts(fields: Fields, folder: Path) -> Iterator[Draft]:
     for key in TURN_LISTS:
         # Beside a question, `turns: 3` is a stray key.
         if not is_empty(value := from_cell(fields.get(key))) and (isinstance(value, list | dict) or not has_question):
-            yield from _turn_list(value, key, folder)
+            yield from (drafts := list(_turn_list(value, key, folder)))
+            if drafts and drafts[-1].role == "user":  # the last answer may stand in a column of its own
+                yield from _answer(fields, next((name for name in ANSWERS if name in fields), ""), folder)
             return
     if not has_question:
         keys = ", ".join(fields)[:200] or "none"
         raise RowError(
             f"the row holds no conversation; its keys with a value are: {keys}. Give it `conversations`, `messages`, "
-            "`question` and `answer`, or `instruction` and `output`."
+            "`question` and `answer`, `instruction` and `output`, or `image` and `caption`."
         )
     if not is_empty(fields.get("history")):
         yield from _turn_list(fields["history"], "history", folder)
@@ -70,14 +72,15 @@ def read_drafts(fields: Fields, folder: Path) -> Iterator[Draft]:
 
 def read_parts(content: Any, folder: Path) -> list[str | ImageSource | None]:
     if isinstance(content, list) and len(content) > 1 and not any(isinstance(item, dict) for item in content):
-        raise RowError(f"a turn is the list {content!r:.80}. Make it one text, or name several references `answers`.")
+        remedy = "Make it one text, or a row of each. Beside a question, several references go in `answers`."
+        raise RowError(f"a turn is the list {content!r:.80}. {remedy}")
     parts: list[str | ImageSource | None] = []
     for item in as_list(content):
         if not isinstance(item, dict):
             parts.append(as_text(item))
             continue
         fields = plain_names(item)
-        kind = plain_name(str(fields.get("type", "text" if "text" in fields else next(iter(fields), ""))))
+        kind = plain_name(str(fields["type"])) if "type" in fields else _implied_kind(fields)
         if kind in REFUSED:
             raise _unsupported(REFUSED[kind], kind)
         if kind in ("text", "input_text", "output_text"):
@@ -86,7 +89,7 @@ def read_parts(content: Any, folder: Path) -> list[str | ImageSource | None]:
             named = [fields[key] for key in ("image", "image_url", "url", "path") if not is_empty(fields.get(key))]
             parts.append(image_source(named[0], folder) if named else None)
         else:
-            raise RowError(f"the content {item!r:.80} is neither text nor an image. Remove it.")
+            raise RowError(f"the content {item!r:.80} is neither text nor an image. Write it as a string.")
     return parts
 
 
@@ -94,6 +97,12 @@ def refuse_unsupported(fields: Fields) -> None:
     for key in fields:
         if key in REFUSED and not is_empty(from_cell(fields[key])):
             raise _unsupported(REFUSED[key], key)
+
+
+def _implied_kind(part: Fields) -> str:
+    """Of a part with no `type`. One such as {"text": ..., "box": ...} is a structured answer, and has no kind."""
+    filled = [key for key in part if not is_empty(part[key])] or list(part)
+    return "" if "text" in filled and len(filled) > 1 else next(iter(filled), "")
 
 
 def _turn_list(value: Any, key: str, folder: Path) -> Iterator[Draft]:
@@ -112,7 +121,8 @@ def _turn_list(value: Any, key: str, folder: Path) -> Iterator[Draft]:
         elif any(name in fields for name in QUESTIONS):
             if not is_empty(fields.get("system")):
                 yield Draft("system", read_parts(fields["system"], folder))
-            yield from _exchange(fields, folder)
+            for draft in _exchange(fields, folder):
+                yield draft if draft.role != "assistant" or _is_supervised(fields) else replace(draft, supervised=False)
         else:
             raise RowError(f"a turn needs `role` and `content`, or `from` and `value`, but one is {item!r:.80}.")
 
@@ -133,18 +143,21 @@ def _message(fields: Fields, folder: Path) -> Draft:
 def _exchange(fields: Fields, folder: Path) -> Iterator[Draft]:
     """A question and its answer that stand side by side."""
     asked, answered = _exchange_keys(fields)
-    question, answer = fields.get(asked), fields.get(answered)
-    if _is_messages(question):  # only the completion of such a prompt is learned
+    if _is_messages(question := fields.get(asked)):  # only the completion of such a prompt is learned
         for draft in _turn_list(question, asked, folder):
             yield replace(draft, supervised=draft.role != "assistant")
     else:
         details = [fields.get(key) for key in ("input", "context")] if asked == "instruction" else []
         extra = [f"\n{as_text(detail)}" for detail in details if not is_empty(detail)]
         yield Draft("user", read_parts(question, folder) + list(extra))
-    if _is_messages(answer):
-        yield from _turn_list(answer, answered, folder)
+    yield from _answer(fields, answered, folder)
+
+
+def _answer(fields: Fields, key: str, folder: Path) -> Iterator[Draft]:
+    if _is_messages(answer := fields.get(key)):
+        yield from _turn_list(answer, key, folder)
     elif answer is not None:
-        yield Draft("assistant", read_parts(_commonest(answer) if answered == "answers" else answer, folder))
+        yield Draft("assistant", read_parts(_commonest(answer) if key == "answers" else answer, folder))
 
 
 def _exchange_keys(fields: Fields) -> tuple[str, str]:
@@ -170,7 +183,7 @@ def _commonest(answers: Any) -> Any:
 
 
 def _is_supervised(fields: Fields) -> bool:
-    for key in ("weight", "loss", "train"):
+    for key in ("weight", "loss", "loss_scale", "train"):
         flag = str(fields.get(key, 1)).strip().lower()
         if re.fullmatch(r"false|0(\.0*)?", flag):
             return False
@@ -180,7 +193,11 @@ def _is_supervised(fields: Fields) -> bool:
 
 
 def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+    items = from_cell(value) if isinstance(value, str) and "role" in value else value
+    if not (isinstance(items, list) and items and all(isinstance(item, dict) and "role" in item for item in items)):
+        return False
+    # A text may also be an answer in JSON, such as a list of people and their roles.
+    return items is value or all("content" in item and str(item["role"]) in ROLES for item in items)
 
 
 def _unsupported(what: str, name: str) -> RowError:

@@ -10,7 +10,10 @@ from vlm.errors import RowError
 
 Fields = dict[str, Any]
 
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+# NumPy prints no commas between items, and an inner list as array([...], dtype=object).
+_NUMPY = re.compile(
+    r"""(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(?P<gap>\s+(?=['"{]))?|\barray(?=\()|,\s*dtype=\w+"""
+)
 
 
 def is_empty(value: Any) -> bool:
@@ -36,8 +39,6 @@ def from_cell(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value, parse_float=str)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        whole = ast.literal_eval(value.strip())
-        if isinstance(whole, list) and all(isinstance(item, str) for item in whole):
-            return [ast.literal_eval(item) for item in _QUOTED.findall(value)]  # Python joins NumPy's ['a' 'b']
-        return whole
+        as_python = _NUMPY.sub(lambda found: (found["item"] or "") + ("," if found["gap"] else ""), value)
+        return ast.literal_eval(as_python.strip())
     return value

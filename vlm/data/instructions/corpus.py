@@ -1,6 +1,5 @@
 """The rows of all of a recipe's files under one numbering, and the way from a row to an example."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,8 +15,6 @@ from vlm.data.processor import Processor
 from vlm.data.rows import RowFile, open_rows
 from vlm.data.rows.file import Row
 from vlm.errors import InputError, Problem, RowError
-
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -82,9 +79,6 @@ def _open(source: Source, data: DataSection) -> Iterator[DataFile]:
     folder = source.images or data.images
     if folder and not Path(folder).is_dir():
         raise InputError(f"The image folder {folder} does not exist. Correct data.images.")
-    held_out = [rows.name for rows in files if _HELD_OUT.search(rows.name.removeprefix(source.path))]
-    if 0 < len(held_out) < len(files) and Path(source.path).is_dir():
-        warn_once(f"{source.path} is read whole, with {held_out[0]}. To leave that out, name a file or a glob.")
     wanted = max(round(total * source.fraction), 1)
     for rows in files:
         if not len(rows):

@@ -9,6 +9,7 @@ from vlm.data.rows.file import RowFile
 from vlm.data.rows.jsonfiles import is_json, open_json
 from vlm.data.rows.listing import is_hub_id, list_files
 from vlm.data.rows.names import plain_name, plain_names
+from vlm.data.rows.splits import check_split, in_split
 from vlm.data.rows.store import Stored, content_digest, unzipped
 from vlm.data.rows.tables import open_delimited
 from vlm.errors import InputError
@@ -34,12 +35,15 @@ _UNREAD = {
 
 
 def open_rows(source: Source, data: DataSection | None = None) -> list[RowFile]:
-    """Every file of a path, folder, glob or hub id, whole: applying `source.fraction` is up to the caller."""
+    """The files of the source's split, whole: applying `source.fraction` is up to the caller."""
     if is_hub_id(source.path):
         from vlm.data.rows.hub import open_hub
 
         return [open_hub(source)]
-    return [open_file(path, data) for path in list_files(source.path)]
+    paths = list_files(source.path)
+    if source.split:
+        check_split(source, paths)
+    return [open_file(path, data) for path in in_split(source, paths)]
 
 
 def open_file(path: Path, data: DataSection | None = None) -> RowFile:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from vlm.console import warn_once
 from vlm.errors import InputError
@@ -29,6 +29,16 @@ _NOT_WESTERN = re.compile(
     r"|[a-z][ƒ†‡ˆ‰˜¡¢¤¥¦§¨¬¯¶¸¹³¼½¾¿‚‹›ŠŒŽŸÀ-ÖØ-Þ][a-z]"
 )
 _REMEDY = "Save it as UTF-8, or name its encoding with data.encoding, such as cp1252, cp1251, gb18030 or shift_jis."
+
+
+class Encoding(NamedTuple):
+    codec: str
+    doubt: str = ""  # to be said after the file's name, each time that it is opened
+
+    def accepted(self, name: Path) -> str:
+        if self.doubt:
+            warn_once(f"{name} {self.doubt}")
+        return self.codec
 
 
 @contextmanager
@@ -56,11 +66,12 @@ def open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Yields the file as text, with no byte-order mark and every line end as `\\n`."""
-    with reading(path), io.TextIOWrapper(open_bytes(path), detect_encoding(path, encoding)) as stream:
+    codec = detect_encoding(path, encoding).accepted(path)
+    with reading(path), io.TextIOWrapper(open_bytes(path), codec) as stream:
         yield stream
 
 
-def detect_encoding(path: Path, declared: str | None = None, name: Path | None = None) -> str:
+def detect_encoding(path: Path, declared: str | None = None, name: Path | None = None) -> Encoding:
     """A byte-order mark decides, then `declared`, then all of the content. `name` stands for the file in messages.
 
     UTF-8 with some damaged bytes is still UTF-8, so that only the rows with those bytes fail.
@@ -71,19 +82,33 @@ def detect_encoding(path: Path, declared: str | None = None, name: Path | None =
             head = stream.read(4096)
         for mark, encoding in _MARKS.items():
             if head.startswith(mark):
-                return encoding
+                return Encoding(encoding)
         if declared:
-            return _codec_name(declared)
+            return _unless_utf8(path, _codec_name(declared))
         even, odd = head[0::2].count(0), head[1::2].count(0)
         if max(even, odd) > len(head) / 16 and max(even, odd) > 4 * min(even, odd):
-            return "utf-16-le" if odd > even else "utf-16-be"
+            return Encoding("utf-16-le" if odd > even else "utf-16-be")
         if _is_utf8(path):
-            return "utf-8"
+            return Encoding("utf-8")
         is_western, example = _judge_as_western(path)
     if not is_western:
         raise InputError(f"{name} is not UTF-8, and as Windows-1252 it would read {example!r}. {_REMEDY}")
-    warn_once(f"{name} is not UTF-8, so it is read as Windows-1252. If {example!r} looks wrong, set data.encoding.")
-    return "cp1252"
+    doubt = f"is not UTF-8, so it is read as Windows-1252. If {example!r} looks wrong, set data.encoding."
+    return Encoding("cp1252", doubt)
+
+
+def _unless_utf8(path: Path, codec: str) -> Encoding:
+    """One key serves all of a recipe's files, and a code page would garble those of them that are UTF-8."""
+    if codec.startswith("utf"):
+        return Encoding(codec)
+    example = ""
+    try:
+        for text in codecs.iterdecode(_blocks(path), "utf-8"):
+            example = example or _first_accent(text)
+    except UnicodeDecodeError:
+        return Encoding(codec)
+    doubt = f"is valid UTF-8, so it is not read as {codec}. If {example!r} looks wrong, save it as UTF-8."
+    return Encoding("utf-8", doubt) if example else Encoding(codec)
 
 
 def _codec_name(declared: str) -> str:
@@ -123,9 +148,13 @@ def _judge_as_western(path: Path) -> tuple[bool, str]:
         accents += len(text) - len(text.encode("ascii", "ignore"))
         for match in _NOT_WESTERN.finditer(text):
             oddities, odd = oddities + len(match[0]), odd or _around(match)
-        if not fair and (accent := re.search(r"[^\x00-\x7f]", text)):
-            fair = _around(accent)
+        fair = fair or _first_accent(text)
     return (True, fair) if 2 * oddities <= accents else (False, odd)
+
+
+def _first_accent(text: str) -> str:
+    accent = re.search(r"[^\x00-\x7f]", text)
+    return _around(accent) if accent else ""
 
 
 def _around(match: re.Match[str]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from vlm.data.rows.jsonfiles import DECODER
@@ -22,6 +23,7 @@ def restorer(schema: pa.Schema) -> Restore:
     except (KeyError, TypeError, ValueError):
         features = {}
     plans = {field.name: _plan(field.type) for field in schema}
+    plans |= {field.name: _shortest for field in schema if pa.types.is_float32(field.type)}
     for name, feature in features.items():
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
             plans[name] = partial(_label, feature["names"])
@@ -42,6 +44,11 @@ def _plan(kind: pa.DataType) -> Restore | None:
 
 def _parsed(text: str) -> Any:
     return DECODER.decode(text)
+
+
+def _shortest(number: float) -> float:
+    """Single precision's 0.1 would print as 0.10000000149011612."""
+    return float(str(np.float32(number)))
 
 
 def _fields(plans: dict[str, Restore], value: dict[str, Any]) -> dict[str, Any]:

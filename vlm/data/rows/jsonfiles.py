@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -92,12 +92,30 @@ def is_json(stored: Stored) -> bool:
 
 def open_json(stored: Stored) -> RowFile:
     rows = JsonRows(stored)
-    # A lone object such as {"version": 1, "data": [...]} is a wrapping, not a row.
-    if len(rows) == 1 and isinstance(only := next(rows.scan()), dict):
-        lists = [value for key, value in only.items() if key.lower() in _WRAPPERS and isinstance(value, list)]
-        if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]):
-            return converted_rows(stored, lists[0])
+    if len(rows) == 1 and isinstance(only := next(rows.scan()), dict) and (inside := _rows_inside(only)) is not None:
+        return converted_rows(stored, map(_as_written, inside))
     return rows
+
+
+def _rows_inside(only: Row) -> list[Row] | None:
+    """A lone object may be a wrapping such as {"version": 1, "data": [...]}, or pandas' {"question": {"0": ...}}."""
+    lists = [value for key, value in only.items() if key.lower() in _WRAPPERS and isinstance(value, list)]
+    if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]):
+        return lists[0]
+    columns = list(only.values())
+    is_table = columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns)
+    if is_table and all(map(str.isdigit, columns[0])):
+        return [{name: column[index] for name, column in only.items()} for index in columns[0]]
+    return None
+
+
+def _as_written(value: Any) -> Any:
+    """`json.dumps` would write the number 1.50 as 1.5, so that becomes a text."""
+    if isinstance(value, dict):
+        return {key: _as_written(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_written(each) for each in value]
+    return value.text if isinstance(value, _Decimal) and value.text != repr(value) else value
 
 
 def converted_rows(stored: Stored, rows: Iterable[Row | RowError], *settings: object) -> RowFile:

@@ -12,7 +12,7 @@ from vlm.errors import InputError
 from vlm.files import ROW_SUFFIXES, user_path
 
 # What `datasets` and other trainers keep beside the rows.
-_BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_BOOKKEEPING = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
 _HIDDEN = (".", "~$", "__MACOSX")
 # What a run and an evaluation write, for when their folder is the data's own.
 _OF_A_RUN = {"data.json", "metrics.jsonl", "scores.jsonl", "skipped.jsonl", "checkpoints", "model", "best"}
@@ -59,8 +59,13 @@ def list_files(name: str | Path, suffixes: Collection[str] = ROW_SUFFIXES) -> li
 
 
 def _below(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(_HIDDEN)]
+    seen = set(folder.resolve().parents)  # a link may lead back up, or to a folder that is also reached without it
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (place := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(place)
+        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
         yield from (Path(parent, name) for name in names if _is_data(name, suffixes))
 
 
@@ -83,4 +88,4 @@ def _results_in(folder: Path) -> set[str]:
 
 
 def _is_data(name: str, suffixes: Collection[str]) -> bool:
-    return suffix_of(Path(name)) in suffixes and not name.startswith(_HIDDEN) and name not in _BOOKKEEPING
+    return suffix_of(Path(name)) in suffixes and not name.startswith(_HIDDEN) and not _BOOKKEEPING.fullmatch(name)

@@ -1,6 +1,7 @@
 """What is kept about a data file in the cache folder. Entries are named after content, so none is ever stale."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vlm.data.rows.encoding import BLOCK, detect_encoding, is_gzip, open_bytes
+from vlm.data.rows.encoding import BLOCK, Encoding, detect_encoding, is_gzip, open_bytes
 from vlm.files import cache_folder, publishing
 
 SMALL = 4 << 20  # bytes; hashing these every time is quick, and does not trust a coarse clock
@@ -58,13 +59,14 @@ class Stored:
 
     def in_utf8(self, declared: str | None) -> "Stored":
         def detect(target: Path) -> None:
-            target.write_text(detect_encoding(self.path, declared, self.origin))
+            target.write_text(json.dumps(detect_encoding(self.path, declared, self.origin)))
 
         def transcode(target: Path) -> None:
             with self.path.open(encoding=encoding) as text, target.open("w", encoding="utf-8") as copy:
                 shutil.copyfileobj(text, copy, BLOCK)
 
-        encoding = self.converted("encoding", detect, declared).path.read_text()
+        found = self.converted("encoding.json", detect, declared).path.read_text()
+        encoding = Encoding(*json.loads(found)).accepted(self.origin)
         return self if encoding.startswith("utf-8") else self.converted("utf8", transcode, encoding)
 
 

@@ -5,10 +5,11 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any
 
 import openpyxl
-from openpyxl.utils import range_boundaries
+from openpyxl.utils import coordinate_to_tuple, range_boundaries
 
 from vlm.data.rows.file import Row, RowFile
 from vlm.data.rows.jsonfiles import converted_rows
@@ -18,10 +19,13 @@ from vlm.data.rows.tables import find_header, table_rows
 from vlm.errors import InputError, RowError, did_you_mean
 
 _NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<percent>%)?")
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+# A program that writes formulas leaves them without values. One that gave an empty text has the type `str`.
+_UNCOMPUTED = re.compile(rb'<c r="([A-Z]+\d+)"(?![^<>]*t="str")[^<>]*><f\b[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 
 
 class _ErrorValue(str):
-    """What a failed formula shows, such as #REF!."""
+    """What a failed formula shows, such as #REF!. It is empty for one that was never computed."""
 
 
 def open_workbook(stored: Stored, sheet: str | None) -> RowFile:
@@ -61,15 +65,18 @@ def _choose_sheet(workbook: Any, wanted: str | None, name: str) -> Any:
 def _records(sheet: Any) -> Iterator[list[str]]:
     """Each row's cells as text. A cell merged downwards, such as an image beside its questions, is in each row."""
     continued = defaultdict(list)  # row number: the columns that repeat the row above
-    with sheet._get_source() as xml:  # a streamed sheet does not offer its merged cells
-        for cells in re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', xml.read()):
-            column, top, _, bottom = range_boundaries(cells.decode())
-            for number in range(top + 1, bottom + 1):
-                continued[number].append(column - 1)
+    with sheet._get_source() as source:  # a streamed sheet offers neither its merged cells nor its formulas
+        xml = source.read()
+    for cells in _MERGED.findall(xml):
+        column, top, _, bottom = range_boundaries(cells.decode())
+        for number in range(top + 1, bottom + 1):
+            continued[number].append(column - 1)
+    uncomputed = {coordinate_to_tuple(cell.decode()) for cell in _UNCOMPUTED.findall(xml)}
+    del xml
     sheet.reset_dimensions()  # some programs state them wrongly
     above: list[str] = []
     for number, row in enumerate(sheet.iter_rows(), 1):
-        texts = [_shown(cell) for cell in row]
+        texts = [_ErrorValue() if (number, at) in uncomputed else _shown(cell) for at, cell in enumerate(row, 1)]
         for column in continued.get(number, ()):
             if column < len(above):
                 texts += [""] * (column + 1 - len(texts))
@@ -94,12 +101,15 @@ def _shown(cell: Any) -> str:
     if form is None:
         return str(value) if isinstance(value, int) else f"{value:.15g}"
     decimals, percent = len(form["decimals"] or ""), form["percent"] or ""
-    width = len(form["whole"]) + (decimals and decimals + 1)
-    return f"{value * (100 if percent else 1):0{width}{',' if form['grouped'] else ''}.{decimals}f}{percent}"
+    width = len(form["whole"]) + (decimals and decimals + 1) + len(percent)
+    with localcontext(rounding=ROUND_HALF_UP):  # as Excel rounds: 2.5 shows as 3
+        return f"{Decimal(f'{value:.15g}'):0{width}{',' if form['grouped'] else ''}.{decimals}{percent or 'f'}}"
 
 
 def _without_errors(row: Row) -> Row | RowError:
     for column, text in row.items():
         if isinstance(text, _ErrorValue) and plain_name(column) in KNOWN_NAMES:
+            if not text:
+                return RowError(f"the {column} cell is a formula with no saved value. Save the workbook in Excel.")
             return RowError(f"the {column} cell shows the spreadsheet error {text}. Correct its formula.")
     return row

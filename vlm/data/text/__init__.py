@@ -3,11 +3,11 @@
 from itertools import islice
 
 from vlm.config.recipe import RANDOM_TOKENS, Recipe, as_sources
-from vlm.data.formats import IMAGES, OTHER_IMAGES, QUESTIONS, TURN_LISTS
+from vlm.data.formats import IMAGES, OTHER_IMAGES, QUESTIONS, TURN_LISTS, image_columns
 from vlm.data.rows import is_hub_id, open_file, open_rows, plain_name
+from vlm.data.rows.splits import in_split
 from vlm.data.text.dataset import TextDataset
 from vlm.data.text.documents import is_plain, local_files
-from vlm.data.text.splits import in_split
 
 __all__ = ["TextDataset", "is_text"]
 
@@ -28,8 +28,9 @@ def is_text(recipe: Recipe) -> bool:
     else:
         return True
     rows = (row for row in islice(file.scan(), ROWS_LOOKED_AT) if isinstance(row, dict))
-    keys = {plain_name(str(key)) for row in rows for key in row}
+    fields = {plain_name(str(key)): value for row in rows for key, value in row.items()}
+    if not CONVERSATION_KEYS.isdisjoint(fields):
+        return False
     # Rows that are neither get the error of the kind that the model suggests.
-    return keys.isdisjoint(CONVERSATION_KEYS) and (
-        "text" in keys or not (recipe.model.vision or recipe.model.pretrained)
-    )
+    may_see = recipe.model.vision or recipe.model.pretrained
+    return not may_see or ("text" in fields and not image_columns(fields))

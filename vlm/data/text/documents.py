@@ -15,7 +15,7 @@ from vlm.data.rows.encoding import open_bytes, open_text, reading
 from vlm.data.rows.file import Row
 from vlm.data.rows.listing import suffix_of
 from vlm.data.rows.names import KNOWN_NAMES
-from vlm.data.text.splits import ABOUT_THE_DATA, check_split, in_split
+from vlm.data.rows.splits import ABOUT_THE_DATA, check_split, in_split
 from vlm.errors import InputError, RowError, did_you_mean
 from vlm.files import ROW_SUFFIXES
 

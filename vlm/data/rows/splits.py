@@ -13,8 +13,8 @@ ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id|idation)?)|(?P<test>test))(?![a-z])", re.IGNORECASE
 )
-_DEV = re.compile(r"(?<![a-z])dev(?=[-_]?\d|[./]|$)", re.IGNORECASE)  # but not in web-dev-notes.txt
-_DEFAULTS = ("train", "validation")
+_DEV = re.compile(r"(?<![a-z])(dev|eval)(?=[-_]?\d|[./]|$)", re.IGNORECASE)  # but not in web-dev-notes.txt
+_DEFAULTS = ("train", "validation", "test")  # of data.train, data.valid and `vlm eval`
 
 
 def in_split(source: Source, paths: list[Path]) -> list[Path]:
@@ -41,13 +41,13 @@ def check_split(source: Source, paths: list[Path]) -> None:
     # A book may be called The Test, and a folder of nothing but test files may be meant for validation.
     is_divided = len(found) > 1 and None not in splits
     lacks = f"{source.path} has no split {source.split!r}" + (f", only {', '.join(found)}" if found else "")
-    remedy = "Set the source's `split` to one of those, or name the files themselves."
+    remedy = "Choose one of those as `split`, or name the files themselves."
     if found and (is_divided or source.split not in _DEFAULTS):
         raise InputError(f"{lacks}. {remedy}")
     if found:
         warn_once(f"{lacks}, so it is read whole. {remedy}")
     elif splits and source.split not in _DEFAULTS:
-        warn_once(f"{lacks}, nor any other, so it is read whole. Remove the source's `split`.")
+        warn_once(f"{lacks}, nor any other, so it is read whole. Name no `split`.")
 
 
 def _splits(source: Source, paths: list[Path]) -> dict[Path, str | None]:

@@ -1,0 +1,27 @@
+"""Rows that read like a conversation, but whose answer was not written to be learned as it stands."""
+
+import re
+
+from vlm.data.conversation import Conversation
+from vlm.data.formats.turns import TURN_LISTS
+from vlm.data.formats.values import Fields, is_empty
+from vlm.errors import RowError
+
+_OBJECT_PLACE = re.compile(r"<bbox>|<ref-object>")
+
+
+def refuse_other_purposes(fields: Fields, conversation: Conversation) -> None:
+    options, answer = fields.get("choices") or fields.get("options"), fields.get("answer")
+    if isinstance(options, list) and isinstance(answer, int) and str(answer) not in map(str, options):
+        raise RowError(f"its answer, {answer}, points into its options. Write them into the question, and it as text.")
+    if "chosen" in fields and conversation.turns[-1].role == "user":
+        raise RowError("the row is a preference pair. To learn its better answer, rename `chosen` to `completion`.")
+    # Beside a plain question and answer, `label` is the truth that the answer states.
+    is_rated = any(key in fields for key in ("completion", *TURN_LISTS))
+    for key in ("kto_tag", "label") if is_rated else ("kto_tag",):
+        if str(fields.get(key)).lower() == "false":
+            raise RowError(f"`{key}` is false, which marks a bad answer. Remove the row, or that key if it does not.")
+    if not is_empty(fields.get("objects")):
+        for turn in conversation.turns:
+            if place := _OBJECT_PLACE.search(turn.text):
+                raise RowError(f"{place[0]} stands for one of `objects`. Write the names and boxes into the text.")
