@@ -88,6 +88,11 @@ def test_one_picture_under_two_names_is_shared_between_the_sides(tmp_path):
     assert "valid.json, row 2" in report.warnings[0] and "train.json, row 1" in report.warnings[0]
 
 
+def test_a_warm_up_that_outlasts_the_run_is_pointed_out(tmp_path):
+    recipe = tiny_recipe(write_rows(tmp_path / "train.json", [asked("Q")]))
+    assert "outlasts the run's 1 steps" in check_data(recipe, ["train.warmup_steps=100"]).warnings[-1]
+
+
 def test_data_with_no_usable_row_is_still_listed(tmp_path):
     result = run(tiny_recipe(write_rows(tmp_path / "rows.csv", [asked("Q", image="gone.png")] * 2)), tmp_path)
     assert result.exit_code == 1 and result.stdout.count("gone.png is missing") == 2

@@ -10,9 +10,9 @@ import yaml
 
 import vlm
 from vlm.config.load import load_recipe
+from vlm.config.schedule import rate_factor
 from vlm.errors import InputError
 from vlm.train.job import prepare
-from vlm.train.schedule import rate_factor
 
 CONFIG = """
 general: {project: trial, run: small_%date_%jobid, seed: 7}

@@ -18,10 +18,10 @@ from vlm.checkpoint import load_model
 from vlm.checkpoint.blueprint import resolve_model
 from vlm.checkpoint.saved import Checkpoint
 from vlm.config.recipe import TrainSection
+from vlm.config.schedule import rate_factor
 from vlm.data.processor import load_tokenizer
 from vlm.parallel.stage import balanced_stages
 from vlm.train.job import prepare
-from vlm.train.schedule import rate_factor
 
 
 def summed_loss(model, examples):

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
+import psutil
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from vlm.config.recipe import Recipe
 from vlm.errors import RunError
 from vlm.model import Model
 from vlm.parallel.world import joined
-from vlm.train import memory
+from vlm.train import host, memory
 from vlm.train.job import prepare
 from vlm.train.trainer import Trainer
 
@@ -93,3 +94,23 @@ def test_less_memory_means_smaller_micro_batches_and_then_recomputation(monkeypa
             plans.append(memory.plan_memory(job, model, world))
     assert [plan.recompute for plan in plans] == [False, False, True]
     assert plans[0].token_budget > plans[1].token_budget > 256
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"memory.max": 2000}, 2000),
+        ("0::/slurm/job/step", {"slurm/job/memory.max": 3000, "slurm/job/step/memory.max": "max"}, 3000),
+        ("5:cpu:/other\n4:memory:/docker/a", {"memory/memory.limit_in_bytes": 4000}, 4000),
+        ("0::/mine", {"mine/memory.max": "max", "other/memory.max": 5000}, None),
+        (None, {}, None),
+    ],
+    ids=["container", "job", "older container", "no limit", "not Linux"],
+)
+def test_a_control_groups_limit_is_the_hosts_memory(tmp_path, monkeypatch, membership, files, limit):
+    for name, content in (files | ({"cgroup": membership} if membership else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(host, "GROUPS", tmp_path)
+    assert host.host_memory() == (limit or psutil.virtual_memory().total)

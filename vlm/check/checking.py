@@ -12,6 +12,7 @@ from vlm.config.architecture import ModelConfig
 from vlm.config.ignored import ignored_keys
 from vlm.config.load import RecipeLike, load_recipe
 from vlm.config.recipe import Recipe
+from vlm.config.schedule import schedule_faults
 from vlm.data.instructions import InstructionDataset
 from vlm.data.processor import Processor
 from vlm.data.text import TextDataset, is_text
@@ -36,7 +37,8 @@ def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: in
     length_fault = model.config.language.length_fault(dataset.longest)
     faults = (_weights_fault(model), length_fault, _settings_fault(recipe, model.config))
     ignored = [f"No effect: {line}" for line in ignored_keys(recipe, model.config.language)]
-    return replace(report, errors=[*report.errors, *filter(None, faults)], warnings=[*report.warnings, *ignored])
+    warnings = [*report.warnings, *ignored, *(schedule_faults(recipe.train, report.steps) if report.steps else ())]
+    return replace(report, errors=[*report.errors, *filter(None, faults)], warnings=warnings)
 
 
 def _weights_fault(model: Sketch) -> str | None:

@@ -11,6 +11,7 @@ from vlm.checkpoint.blueprint import Blueprint, resolve_model
 from vlm.config.architecture import DecoderConfig
 from vlm.config.ignored import ignored_keys
 from vlm.config.recipe import ParallelSection, Recipe, TrainSection
+from vlm.config.schedule import schedule_faults
 from vlm.console import log
 from vlm.data.dataset import open_dataset
 from vlm.data.text import is_text
@@ -19,7 +20,6 @@ from vlm.model import Model
 from vlm.parallel.layers import SMALLEST_FLOAT8_SIDE, Linear
 from vlm.train.deepspeed import check_deepspeed
 from vlm.train.deepspeed.settings import resolve_engine
-from vlm.train.schedule import schedule_faults
 from vlm.train.trackers import check_trackers
 
 NEW_PROJECTOR_LR = 1e-3

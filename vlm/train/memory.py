@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from vlm.console import log
@@ -11,6 +10,7 @@ from vlm.kernels.loss import LOGITS_IN_A_CHUNK
 from vlm.model import Model
 from vlm.parallel.parameters import declared
 from vlm.parallel.world import World
+from vlm.train.host import host_memory
 from vlm.train.job import Job
 from vlm.train.sharding import compute_dtype
 
@@ -95,7 +95,7 @@ def capacity(world: World) -> float:
     """The bytes that this rank may plan with."""
     if world.device.type == "cuda":
         return 0.95 * (torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device))
-    return 0.7 * psutil.virtual_memory().total / world.size
+    return 0.7 * host_memory() / world.size
 
 
 def _state_bytes(job: Job, model: Model, world: World) -> float:

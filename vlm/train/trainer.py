@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vlm.config.schedule import rate_factor
 from vlm.console import log, warn_once
 from vlm.data.loader import Loader, Packing, Step
 from vlm.errors import RunError
@@ -21,7 +22,6 @@ from vlm.train.compilation import compile_blocks
 from vlm.train.engine import TorchEngine, start_engine
 from vlm.train.job import Job
 from vlm.train.memory import NEEDS_LESS, MemoryPlan, feature_cache_bytes, plan_memory, shrink
-from vlm.train.schedule import rate_factor
 from vlm.train.stages import plan_stages
 from vlm.vision.feature_cache import FeatureCache
 

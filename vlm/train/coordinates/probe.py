@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from vlm.model import Model
 from vlm.parallel.layers import Linear
 from vlm.parallel.parameters import declared, materialize, pieces
 from vlm.train.coordinates.result import LOGITS
+from vlm.train.host import host_memory
 from vlm.train.optimizer import AdamW
 
 RECOMPUTE_ABOVE = 1 << 24  # tokens × width × layers; that many take about 5 GB
@@ -34,7 +34,7 @@ def random_batch(samples: int, length: int, vocabulary: int, seed: int) -> Batch
 
 def require_room(config: DecoderConfig) -> None:
     needed = BYTES_A_PARAMETER * Model(ModelConfig(language=config)).count_parameters()["language"]
-    room = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else psutil.virtual_memory().total
+    room = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else host_memory()
     if needed > room:
         raise InputError(
             f"Width {config.width} needs over {needed / 1e9:,.0f} GB, and there are {room / 1e9:,.0f}. "
