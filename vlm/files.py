@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from vlm.errors import InputError
 
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
-CACHE_VERSION = 3  # raise it when the same file would be read, tokenized or indexed differently
+CACHE_VERSION = 4  # raise it when the same file would be read, tokenized or indexed differently
 
 
 def user_path(name: str | Path) -> Path:

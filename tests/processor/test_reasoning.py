@@ -4,8 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.datafiles import asked, tiny_recipe, write_rows
 from tests.support.tokenizers import TEMPLATES, conversation, model_config, small_tokenizer, stock_ids, taught
+from vlm.check import check_data
+from vlm.checkpoint.blueprint import sketch_model
 from vlm.data.conversation import Conversation
+from vlm.data.dataset import open_dataset
 from vlm.data.processor import compose_processor
 from vlm.errors import RowError
 
@@ -52,10 +56,10 @@ def processor_for(template, form=None):
 )
 def test_earlier_answers_lack_what_the_prompt_opens_the_last_one_with(template, targets, form):
     processor, talk = processor_for(template, form), conversation("a", "red", "b", "blue")
-    asked = Conversation(talk.turns[:-1])
-    prompt = stock_ids(processor.tokenizer, asked, prompting=True)
+    question = Conversation(talk.turns[:-1])
+    prompt = stock_ids(processor.tokenizer, question, prompting=True)
     example = processor.encode(talk, None)
-    assert example.ids[: len(prompt)].tolist() == processor.prompt(asked).ids.tolist() == prompt
+    assert example.ids[: len(prompt)].tolist() == processor.prompt(question).ids.tolist() == prompt
     assert taught(processor, example) == targets
 
 
@@ -110,3 +114,17 @@ def test_the_tokens_that_learned_answers_spell_as_text_are_found():
     assert processor.spelled_tokens(talk) == ["<think>", "</think>"]
     assert processor.spelled_tokens(talk, THINK[1:]) == ["<think>"]
     assert processor.spelled_tokens(talk, THINK) == []
+
+
+def test_a_spelled_token_gets_one_warning_from_workers_and_from_the_cache(tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr("vlm.console.log.warning", said.append)
+    for name, value in {"CHUNK_ROWS": 1, "ROWS_PER_PROCESS": 1, "cores": lambda: 2}.items():
+        monkeypatch.setattr(f"vlm.data.instructions.survey.{name}", value)
+    rows = [asked("<|end|>"), asked("Q", "<|user|>"), asked("Q", "a<|user|>")]
+    recipe = tiny_recipe(write_rows(tmp_path / "rows.jsonl", rows), vision=None)
+    (warning,) = check_data(recipe).warnings
+    assert "spell <|user|>, first in" in warning and "row 2" in warning and "data.special_tokens" in warning
+    open_dataset(recipe, sketch_model(recipe.model)[1])
+    assert said == [warning]
+    assert not check_data(recipe, ["data.special_tokens=['<|user|>']"]).warnings

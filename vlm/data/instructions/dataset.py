@@ -122,6 +122,11 @@ class InstructionDataset:
                 f"The model will not see what stands in {names}, first in {self.corpus.origin(min(unread.values()))}. "
                 f"{UNREAD_REMEDY}"
             )
+        if spelled := self.survey.spelled:
+            warnings.append(
+                f"Answers spell {', '.join(sorted(spelled))}, first in {self.corpus.origin(min(spelled.values()))}. "
+                "That is learned as plain text. Where the model's own token is meant, list it in data.special_tokens."
+            )
         files, count = self.corpus.files, self.corpus.train_files
         trained = {file.rows.fingerprint for file in files[:count] if file.count}
         if both := [file.rows.name for file in files[count:] if file.count and file.rows.fingerprint in trained]:

@@ -43,6 +43,7 @@ class Survey:
     images: np.ndarray  # (M,) IMAGE, in the order of rows
     reasons: dict[int, str]  # why each unusable row is so
     unread: dict[str, int]  # columns that look like a part of the prompt but are not, each with its first such row
+    spelled: dict[str, int]  # special tokens that answers spell as text, likewise
 
 
 class _Chunk(NamedTuple):
@@ -66,6 +67,7 @@ def survey_rows(corpus: Corpus) -> Survey:
         np.concatenate([part.images for part in parts]),
         {row: reason for part in parts for row, reason in part.reasons.items()},
         {name: row for part in reversed(parts) for name, row in part.unread.items()},
+        {token: row for part in reversed(parts) for token, row in part.spelled.items()},
     )
 
 
@@ -94,6 +96,7 @@ def _survey_chunks(corpus: Corpus, chunks: list[_Chunk]) -> Iterator[tuple[_Chun
 
 def _survey_chunk(corpus: Corpus, chunk: _Chunk) -> Survey:
     rows, images, files, reasons, unread = [], [], [], [], dict[str, int]()
+    spelled: dict[str, int] = {}
     for index, row in enumerate(range(chunk.start, chunk.stop)):
         whole = length = targets = largest = 0
         try:
@@ -109,10 +112,12 @@ def _survey_chunk(corpus: Corpus, chunk: _Chunk) -> Survey:
             length, targets = len(example), int((example.targets != IGNORE_INDEX).sum())
             largest = int(example.ids.max())
             unread = dict.fromkeys(unread_columns(fields, conversation), index) | unread
+            for token in corpus.processor.spelled_tokens(conversation, corpus.data.special_tokens):
+                spelled.setdefault(token, index)
         except RowError as error:
             reasons.append((index, str(error)))
         rows.append((whole, length, targets, largest))
-    found = {"rows": rows, "images": images, "files": files, "reasons": reasons, "unread": unread}
+    found = {"rows": rows, "images": images, "files": files, "reasons": reasons, "unread": unread, "spelled": spelled}
     write_text(chunk.cache, json.dumps(found))
     return _placed(chunk, found)
 
@@ -136,6 +141,7 @@ def _placed(chunk: _Chunk, found: dict[str, Any]) -> Survey:
         np.array([(chunk.start + index, identity, stamp, 0) for index, identity, stamp in found["images"]], IMAGE),
         {chunk.start + index: reason for index, reason in found["reasons"]},
         {name: chunk.start + index for name, index in found["unread"].items()},
+        {token: chunk.start + index for token, index in found["spelled"].items()},
     )
 
 
