@@ -340,6 +340,21 @@ def test_a_hub_tables_cells_stay_text(name, tmp_path, monkeypatch):
     assert [row["answer"] for row in rows] == answers
 
 
+@pytest.mark.parametrize("name", ["train.csv", "metadata.csv"])
+def test_a_cached_hub_data_set_opens_offline(name, tmp_path, monkeypatch, warnings):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache := tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (folder := tmp_path / "set" / "train").mkdir(parents=True)
+    (folder / name).write_text("file_name,answer\na.png,teal")
+    if name == "metadata.csv":
+        (folder / "a.png").write_bytes(b"undecoded")
+    datasets.load_dataset(str(folder.parent))
+    (cache / "set").rename(cache / "some___set")  # where a download of some/set would lie
+    assert open_hub(Source(path="some/set", split="train"))[0]["answer"] == "teal"
+    assert len(warnings) == (name == "train.csv")
+
+
 def test_reading_imports_neither_torch_nor_datasets(tmp_path):
     script = (
         "import sys, pathlib, vlm.data.formats, vlm.data.rows as rows; rows.open_file(pathlib.Path(sys.argv[1]))[0];"

@@ -6,8 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlm.config.presets import preset_files, read_preset
+from vlm.config.recipe import DataSection, EvalSection
 from vlm.data.images import load_image
 from vlm.errors import InputError
+from vlm.evaluate import Scorer
 from vlm.evaluate.benchmark import load_benchmark
 from vlm.evaluate.columns import Reading
 from vlm.evaluate.control import with_wrong_images
@@ -213,3 +215,20 @@ def test_a_hint_is_shown_once(write_rows, caplog, row, prompt):
 def test_columns_that_go_unused_are_named(write_rows, caplog, columns, warning):
     read(write_rows([{"question": "x + 1?"} | columns]))
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize("name", ["image_path", "imgname"])
+def test_an_image_inside_the_row_is_used_without_a_warning(tmp_path, pixels, warnings, name):
+    image = {"bytes": (tmp_path / "0.png").read_bytes(), "path": "gone.png"}
+    row = {"image": image, name: "gone.png", "question": "Colour?", "answer": "Teal"}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    assert spoken(read(tmp_path / "rows.parquet")[0]) == [("user", [pixels[0], "Colour?"])] and not warnings
+
+
+def test_training_is_scored_on_a_folders_validation_split(tmp_path, write_rows):
+    write_rows([{"question": "Why?", "answer": "So."}], "val.jsonl")
+    write_rows([{"question": "Why?"}], "test.jsonl")
+    section, data = EvalSection(questions=str(tmp_path)), DataSection(train="unused")
+    Scorer(section, data, has_tower=False)
+    with pytest.raises(InputError, match="no reference answers"):
+        Scorer(section.replace(split="test"), data, has_tower=False)

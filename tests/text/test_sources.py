@@ -97,7 +97,7 @@ def test_splits_do_not_stop_a_folder_of_conversations(rows, tmp_path, warnings):
         rows([{"messages": []}], name)
     for split in ("train", "other"):
         values = {"model": {"language": "llama-tiny"}, "data": {"train": [{"path": str(tmp_path), "split": split}]}}
-        assert not is_text(Recipe.parse(values, "test"))
+        assert not is_text(Recipe.parse(values, "test"), has_tower=False)
     assert not warnings
 
 
@@ -178,4 +178,4 @@ def test_too_few_tokens_are_reported_with_the_number_needed(dataset, rows):
 )
 def test_text_is_told_from_conversations(row, vision, data, expected, rows):
     values = {"model": {"language": "llama-tiny", "vision": vision}, "data": {"train": rows([row]), **data}}
-    assert is_text(Recipe.parse(values, "test")) == expected
+    assert is_text(Recipe.parse(values, "test"), has_tower=bool(vision)) == expected

@@ -24,7 +24,8 @@ from vlm.model import Model
 def check_data(recipe: RecipeLike, overrides: Sequence[str] = (), *, samples: int = 3) -> DataReport:
     """Reads every row and decodes every image, on the CPU. No weights are loaded or downloaded."""
     recipe = load_recipe(recipe, overrides)
-    model, text = sketch(recipe.model), is_text(recipe)
+    model = sketch(recipe.model)
+    text = is_text(recipe, has_tower=model.config.vision is not None)
     processor = model.processor.for_training(text, new="language" not in model.sources)
     dataset: TextDataset | InstructionDataset
     if text:

@@ -242,6 +242,8 @@ class EvalSection(Section):
     """As in `vlm eval`."""
     images: str | None = None
     """The folder that their image paths start from. Default: the file's."""
+    split: str = "validation"
+    """Of a hub data set or a folder."""
     every: PositiveInt | None = None
     """Steps between evaluations. Default: at every checkpoint."""
     limit: PositiveInt | None = None

@@ -9,5 +9,5 @@ from vlm.data.text import TextDataset, is_text
 
 def open_dataset(recipe: Recipe, processor: Processor, vocabulary: int | None = None) -> Dataset:
     """Windows of text or conversations, whichever the data holds. `vocabulary` is the model's."""
-    opener = TextDataset if is_text(recipe) else open_instructions
+    opener = TextDataset if is_text(recipe, has_tower=processor.image_token_id is not None) else open_instructions
     return opener(recipe, processor, vocabulary or processor.vocab_size)

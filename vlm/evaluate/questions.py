@@ -79,7 +79,7 @@ class _ImageFinder:
         """The `image` column that the row means, or nothing if it names its images as a training row may."""
         if "index" in fields and str(fields.get("image")) in self._by_index:  # MMBench stores a picture only once
             return {"image": self._by_index[str(fields["image"])]}
-        if fields.get("imgname"):  # ChartQA
+        if fields.get("imgname") and not fields.get("image"):  # ChartQA
             return {"image": fields["imgname"]}
         if any(fields.get(name) for name in IMAGES) or fields.get("image_id", "") == "":
             return {}
@@ -93,7 +93,7 @@ class _ImageFinder:
 
     def remember(self, row: Row, conversation: Conversation) -> None:
         if "index" in row.fields and conversation.images:
-            self._by_index[str(row.fields["index"])] = conversation.images[0].key
+            self._by_index[str(row.fields["index"])] = str(as_file(conversation.images[0]))
 
     def _names_in(self, folder: Path) -> dict[str, str]:
         """By stem, and COCO_val2014_000000000042.jpg by 42 too."""
@@ -123,13 +123,12 @@ def _questions_of(row: Row, finder: _ImageFinder, suffix: str) -> Iterator[Quest
         return
     for number, (end, references) in enumerate(asked, 1):
         *history, last = turns[:end]
-        conversation = Conversation(
-            (*history, _posed(last, str(row.fields.get("hint", "")).strip(), record.choices, suffix))
-        )
+        posed = (*history, _posed(last, str(row.fields.get("hint", "")).strip(), record.choices, suffix))
+        conversation = Conversation(tuple(map(_with_files, posed)))
         images = tuple(image.key for image in conversation.images)
         name = record.id if len(asked) == 1 or record.id is None else f"{record.id}#{number}"
         yield Question(replace(record, id=name, question=last.text, images=images, answers=references), conversation)
-    _warn_of_unused(row, record, conversation, turns[-1])
+    _warn_of_unused(row, record, Conversation(posed), turns[-1])
 
 
 def _warn_of_unused(row: Row, record: Record, asked: Conversation, last: Turn) -> None:
@@ -152,12 +151,13 @@ def _conversation(row: Row, finder: _ImageFinder) -> Conversation:
     if "text" in fields and not any(name in fields for name in CONVERSATIONS):  # LLaVA's question files
         fields["question"] = fields["text"]
     fields |= finder.resolve(fields, row.image_folder)
-    turns = tuple(
-        replace(turn, parts=tuple(part if isinstance(part, str) else ImageSource(as_file(part)) for part in turn.parts))
-        for turn in read_conversation(fields, row.image_folder, need_answer=False).turns
-    )
-    finder.remember(row, conversation := Conversation(turns))
+    finder.remember(row, conversation := read_conversation(fields, row.image_folder, need_answer=False))
     return conversation
+
+
+def _with_files(turn: Turn) -> Turn:
+    parts = (part if isinstance(part, str) else ImageSource(as_file(part)) for part in turn.parts)
+    return replace(turn, parts=tuple(parts))
 
 
 def _posed(turn: Turn, hint: str, choices: Sequence[str], suffix: str) -> Turn:

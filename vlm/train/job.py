@@ -50,7 +50,7 @@ def prepare(recipe: Recipe, launched_ranks: int | None = None) -> Job:
     if recipe.parallel.engine == "deepspeed":
         check_deepspeed(recipe, model)
 
-    text = is_text(recipe)
+    text = is_text(recipe, has_tower=blueprint.config.vision is not None)
     if ignored := ignored_keys(recipe, blueprint.config.language):
         log.warning("\n  ".join(["These keys have no effect on training:", *ignored]))
     processor = blueprint.processor.for_training(text, new=blueprint.is_new("language"))

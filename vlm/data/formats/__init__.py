@@ -15,8 +15,10 @@ from vlm.errors import RowError
 __all__ = ["IMAGES", "OTHER_IMAGES", "QUESTIONS", "TURN_LISTS", "image_columns", "read_conversation", "unread_columns"]
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens
-# Beside one of these, an image's `text` may as well be a question.
-NOT_BESIDE_A_CAPTION = {*TURN_LISTS, *QUESTIONS, *ANSWERS, "caption", "question_id", "label"}
+_NOT_BESIDE_A_CAPTION = {
+    *(*TURN_LISTS, *QUESTIONS, *ANSWERS, "caption", "question_id", "choices", "options"),
+    *("label", "labels", "target", "reference", "references", "ground_truth", "gt_answer"),
+}
 
 
 def read_conversation(row: Fields, image_folder: Path, need_answer: bool = True) -> Conversation:
@@ -24,7 +26,7 @@ def read_conversation(row: Fields, image_folder: Path, need_answer: bool = True)
     fields = plain_names(row)
     refuse_unsupported(fields)
     images = row_images(fields, image_folder)
-    if images and "text" in fields and NOT_BESIDE_A_CAPTION.isdisjoint(fields):
+    if images and _text_is_a_caption(fields):
         fields["caption"] = fields["text"]
     drafts = [
         draft if images else with_tagged_images(draft, image_folder) for draft in read_drafts(fields, image_folder)
@@ -39,6 +41,12 @@ def read_conversation(row: Fields, image_folder: Path, need_answer: bool = True)
         refuse_other_purposes(fields, conversation)
     _check(conversation, need_answer)
     return conversation
+
+
+def _text_is_a_caption(fields: Fields) -> bool:
+    """An image folder calls its captions `text`, but that is also what many benchmarks call their questions."""
+    is_alone = "text" in fields and _NOT_BESIDE_A_CAPTION.isdisjoint(fields)
+    return is_alone and not str(fields["text"]).rstrip().endswith(("?", "？"))
 
 
 def _check(conversation: Conversation, need_answer: bool) -> None:

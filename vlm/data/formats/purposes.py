@@ -8,6 +8,7 @@ from vlm.data.formats.values import Fields, is_empty
 from vlm.errors import RowError
 
 _OBJECT_PLACE = re.compile(r"<bbox>|<ref-object>")
+_DENIAL = re.compile(r"\W*(false|no|0)\b", re.IGNORECASE)
 
 
 def refuse_other_purposes(fields: Fields, conversation: Conversation) -> None:
@@ -16,8 +17,10 @@ def refuse_other_purposes(fields: Fields, conversation: Conversation) -> None:
         raise RowError(f"its answer, {answer}, points into its options. Write them into the question, and it as text.")
     if "chosen" in fields and conversation.turns[-1].role == "user":
         raise RowError("the row is a preference pair. To learn its better answer, rename `chosen` to `completion`.")
-    # Beside a plain question and answer, `label` is the truth that the answer states.
-    is_rated = any(key in fields for key in ("completion", *TURN_LISTS))
+    # Beside a plain question and answer, or an answer that says the same, `label` is the truth and no rating.
+    is_rated = any(key in fields for key in ("completion", *TURN_LISTS)) and not _DENIAL.match(
+        conversation.turns[-1].text
+    )
     for key in ("kto_tag", "label") if is_rated else ("kto_tag",):
         if str(fields.get(key)).lower() == "false":
             raise RowError(f"`{key}` is false, which marks a bad answer. Remove the row, or that key if it does not.")

@@ -143,7 +143,7 @@ def _message(fields: Fields, folder: Path) -> Draft:
 def _exchange(fields: Fields, folder: Path) -> Iterator[Draft]:
     """A question and its answer that stand side by side."""
     asked, answered = _exchange_keys(fields)
-    if _is_messages(question := fields.get(asked)):  # only the completion of such a prompt is learned
+    if _is_messages(question := fields.get(asked), last_role="user"):  # only the completion of such a prompt is learned
         for draft in _turn_list(question, asked, folder):
             yield replace(draft, supervised=draft.role != "assistant")
     else:
@@ -154,7 +154,7 @@ def _exchange(fields: Fields, folder: Path) -> Iterator[Draft]:
 
 
 def _answer(fields: Fields, key: str, folder: Path) -> Iterator[Draft]:
-    if _is_messages(answer := fields.get(key)):
+    if _is_messages(answer := fields.get(key), last_role="assistant"):
         yield from _turn_list(answer, key, folder)
     elif answer is not None:
         yield Draft("assistant", read_parts(_commonest(answer) if key == "answers" else answer, folder))
@@ -192,12 +192,13 @@ def _is_supervised(fields: Fields) -> bool:
     return True
 
 
-def _is_messages(value: Any) -> bool:
+def _is_messages(value: Any, last_role: Role) -> bool:
     items = from_cell(value) if isinstance(value, str) and "role" in value else value
     if not (isinstance(items, list) and items and all(isinstance(item, dict) and "role" in item for item in items)):
         return False
-    # A text may also be an answer in JSON, such as a list of people and their roles.
-    return items is value or all("content" in item and str(item["role"]) in ROLES for item in items)
+    # A text may also be meant as JSON. It is a cell of messages only in the form of a prompt, or of one answer.
+    is_whole = "content" in items[-1] and items[-1]["role"] == last_role
+    return items is value or (is_whole and (last_role == "user" or len(items) == 1))
 
 
 def _unsupported(what: str, name: str) -> RowError:

@@ -11,6 +11,7 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from vlm.config.recipe import Source
+from vlm.console import warn_once
 from vlm.data.rows.arrow import BATCH_ROWS, row_of, rows_of
 from vlm.data.rows.features import restorer
 from vlm.data.rows.file import Row, RowFile
@@ -78,9 +79,12 @@ def _load(datasets: ModuleType, source: Source) -> Any:
     cells = {name: datasets.Value("string") for name, kind in dataset.features.items() if type(kind) is datasets.Value}
     as_text = datasets.Features(dataset.features | cells)
     if dataset.info.builder_name == "csv":
-        return load(features=as_text, na_filter=False)
+        try:
+            return load(features=as_text, na_filter=False)
+        except ValueError:  # without the hub, `datasets` finds its cache only under the plain settings
+            warn_once(f"{source.path} comes from the cache, where `007` may be 7 and `NA` empty. Use its CSV file.")
     if dataset.info.builder_name == "imagefolder":
-        splits = datasets.load_dataset_builder(source.path, source.subset).config.data_files.values()
-        if any(file.endswith(".csv") for files in splits for file in files):
+        splits = datasets.load_dataset_builder(source.path, source.subset).config.data_files or {}  # none offline
+        if any(file.endswith(".csv") for files in splits.values() for file in files):
             return load(features=as_text)
     return dataset

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from vlm.config.paths import RUN_MARK
+from vlm.console import warn_once
 from vlm.errors import InputError
 from vlm.files import ROW_SUFFIXES, user_path
 
@@ -15,7 +16,7 @@ from vlm.files import ROW_SUFFIXES, user_path
 _BOOKKEEPING = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
 _HIDDEN = (".", "~$", "__MACOSX")
 # What a run and an evaluation write, for when their folder is the data's own.
-_OF_A_RUN = {"data.json", "metrics.jsonl", "scores.jsonl", "skipped.jsonl", "checkpoints", "model", "best"}
+_OF_A_RUN = {"data.json", "metrics.jsonl", "scores.jsonl", "skipped.jsonl", "checkpoints", "model", "best", "wandb"}
 _OF_AN_EVALUATION = {
     *("predictions.jsonl", "wrong-images.jsonl", "summary.json", "submission.json", "submission.xlsx"),
     *("journal", "earlier"),
@@ -59,25 +60,23 @@ def list_files(name: str | Path, suffixes: Collection[str] = ROW_SUFFIXES) -> li
 
 
 def _below(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    seen = set(folder.resolve().parents)  # a link may lead back up, or to a folder that is also reached without it
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (place := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(place)
-        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
+    """Links to folders are not followed: most lead to someone else's images, with annotations among them."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(_HIDDEN)]
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders)):
+            if any(_is_data(file.name, suffixes) for file in link.glob("*")):
+                warn_once(f"{link} is a link, so the data files in it are left out. To read them, name it as a source.")
         yield from (Path(parent, name) for name in names if _is_data(name, suffixes))
 
 
 def _without_results(files: Iterable[Path], root: Path) -> set[Path]:
-    """Leaves out the folders of runs and evaluations below `root`, and what one of those wrote to `root` itself."""
+    """Leaves out what runs and evaluations wrote, in `root` or below it. Data may lie right beside that."""
+    results_in = cache(_results_in)
 
-    @cache
-    def is_in_results(folder: Path) -> bool:
-        return folder != root and (is_in_results(folder.parent) or bool(_results_in(folder)))
+    def is_result(path: Path) -> bool:
+        return path != root and (path.name in results_in(path.parent) or is_result(path.parent))
 
-    own, depth = _results_in(root), len(root.parts)
-    return {file for file in files if file.parts[depth] not in own and not is_in_results(file.parent)}
+    return {file for file in files if not is_result(file)}
 
 
 def _results_in(folder: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """A downloaded data set keeps all its splits in one folder, and training on the others would spoil them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -35,8 +36,10 @@ def check_split(source: Source, paths: list[Path]) -> None:
     splits = {split for path, split in _splits(source, paths).items() if not ABOUT_THE_DATA.match(path.name)}
     found = sorted(filter(None, splits))
     if _split_of(source.split or "") in found:
-        if others := len(paths) - len(in_split(source, paths)):
-            warn_once(f"{source.path}: {others} file(s) of other splits than {source.split} are left out.")
+        if others := sorted(set(paths) - set(in_split(source, paths))):
+            named = ", ".join(os.path.relpath(path, user_path(source.path)) for path in others[:3])
+            more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
+            warn_once(f"{source.path}: files of other splits than {source.split} are left out: {named}{more}.")
         return
     # A book may be called The Test, and a folder of nothing but test files may be meant for validation.
     is_divided = len(found) > 1 and None not in splits
@@ -52,7 +55,13 @@ def check_split(source: Source, paths: list[Path]) -> None:
 
 def _splits(source: Source, paths: list[Path]) -> dict[Path, str | None]:
     folder = user_path(source.path).absolute()
-    return {path: _split_of(path.relative_to(folder).as_posix()) for path in paths} if folder.is_dir() else {}
+    return {path: _split_of_path(path.relative_to(folder)) for path in paths} if folder.is_dir() else {}
+
+
+def _split_of_path(path: Path) -> str | None:
+    """A folder that is called just `test` decides. Else the file's name comes before one such as `val2014`."""
+    names = [*filter(_SPLIT.fullmatch, path.parent.parts), *reversed(path.parts)]
+    return next(filter(None, map(_split_of, names)), None)
 
 
 def _split_of(name: str) -> str | None:

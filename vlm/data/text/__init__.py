@@ -15,7 +15,7 @@ CONVERSATION_KEYS = {*TURN_LISTS, *QUESTIONS, *IMAGES, *OTHER_IMAGES, "caption"}
 ROWS_LOOKED_AT = 64
 
 
-def is_text(recipe: Recipe) -> bool:
+def is_text(recipe: Recipe, has_tower: bool) -> bool:
     """Whether the recipe pretrains on text. Unless a key says so, the first source's first rows decide."""
     data = recipe.data
     sources = as_sources(data.train)
@@ -32,5 +32,4 @@ def is_text(recipe: Recipe) -> bool:
     if not CONVERSATION_KEYS.isdisjoint(fields):
         return False
     # Rows that are neither get the error of the kind that the model suggests.
-    may_see = recipe.model.vision or recipe.model.pretrained
-    return not may_see or ("text" in fields and not image_columns(fields))
+    return not has_tower or ("text" in fields and not image_columns(fields))
