@@ -1,7 +1,9 @@
-"""Steps that are prepared in a forked process, as they are for a GPU."""
+"""Work in forked processes: steps, as they are prepared for a GPU, and surveys."""
 
+import gc
 import os
 import signal
+import weakref
 from contextlib import closing
 from dataclasses import asdict
 
@@ -11,6 +13,7 @@ import torch
 from tests.support.recipes import tiny_recipe
 from vlm.data.forked import Forked
 from vlm.data.loader import Loader, Packing
+from vlm.data.workers import in_processes
 from vlm.errors import InputError, RunError
 from vlm.train.job import prepare
 
@@ -56,3 +59,20 @@ def test_the_copy_ends_when_its_parent_is_gone():
     process = forked()
     del forked  # closes the socket, as the parent's death would
     assert os.waitpid(process, 0) == (process, 0)
+
+
+def test_workers_do_not_collect_their_parents_garbage():
+    class Group:
+        """Stands for an ended run's process group, whose destructor hangs in a copy of the process."""
+
+    def collect(*_):
+        gc.collect()
+        return collectors
+
+    group, collectors = Group(), []
+    group.cycle = group
+    weakref.finalize(group, lambda: collectors.append(os.getpid()))
+    gc.collect()  # makes it old, so that no routine collection finds it
+    del group
+    with in_processes(collect, None, [0, 1], 2) as results:
+        assert {process for result in results for process in result} <= {os.getpid()}

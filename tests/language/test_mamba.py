@@ -106,7 +106,7 @@ def test_cached_generation_has_the_logits_of_uncached(d_conv, device):
             tokens[0] = stop if len(seen) == 2 else tokens[0]
             return tokens
 
-    processor = SimpleNamespace(vocab_size=VOCABULARY, stop_ids={stop}, pixels=None)
+    processor = SimpleNamespace(vocab_size=VOCABULARY, stop_ids={stop}, pixels=None, id_fault=lambda *_: None)
     generate(model, processor, prompts, max_new_tokens=steps, sampling=Scripted())
     assert [len(logits) for logits in seen] == [4, 4, 3, 3, 3]
     for step, logits in enumerate(seen):

@@ -1,5 +1,6 @@
 """Gloo ranks forked from the test process, which is ten times faster than starting them."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -25,8 +26,10 @@ def run_ranks(function, world, *args):
         folder = Path(scratch)
         fork = multiprocessing.get_context("fork")
         ranks = [fork.Process(target=_main, args=(function, args, rank, world, folder)) for rank in range(world)]
+        gc.freeze()  # a rank that collected an earlier test's process group would wait for threads that it lacks
         for process in ranks:
             process.start()
+        gc.unfreeze()
         try:
             running = {process.sentinel: process for process in ranks}
             while running:

@@ -1,5 +1,6 @@
 """Spreads work that holds the interpreter's lock over processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -32,6 +33,7 @@ def in_processes(
     if processes < 2 or multiprocessing.current_process().daemon:
         yield map(work, tasks)
         return
+    gc.collect()  # a worker that collected an earlier run's process group would wait for threads that it does not have
     # A fork imports nothing again, and does not run the user's script a second time.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(processes, context, _start_worker, (work,))
