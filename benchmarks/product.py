@@ -13,7 +13,8 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.workloads import IMAGE_SIZE, IMAGE_TOKENS, TOWER, Sample, Workload
 from vlm.batch import IGNORE_INDEX, Example, ImageSlot, ImageSource
 from vlm.checkpoint.blueprint import Blueprint
-from vlm.config.recipe import RANDOM_TOKENS, Recipe
+from vlm.config.paths import RANDOM_TOKENS
+from vlm.config.recipe import Recipe
 from vlm.parallel.parameters import pieces
 from vlm.parallel.world import World
 from vlm.train.job import prepare

@@ -213,23 +213,20 @@ def test_what_we_do_not_implement_is_refused_by_name(stock_copy, name, changes, 
         resolve(pretrained=folder)
 
 
-def test_dropout_and_unused_tensors_are_reported(stock_copy, monkeypatch):
-    said = []
-    monkeypatch.setattr("vlm.console.log.warning", said.append)
+def test_dropout_and_unused_tensors_are_reported(stock_copy, warnings):
     extras = {"score.weight": torch.ones(2), "transformer.h.0.attn.bias": torch.ones(2)}
     edit_tensors(folder := stock_copy("gpt2"), lambda tensors: tensors | extras)
     resolve(language=folder)
-    assert len(said) == 2 and "dropout" in said[0] and "1 tensors" in said[1] and "score.weight" in said[1]
+    assert len(warnings) == 2 and "dropout" in warnings[0]
+    assert "1 tensors" in warnings[1] and "score.weight" in warnings[1]
 
 
-def test_an_adapter_beside_a_model_is_reported_and_one_without_a_model_refused(stock_copy, monkeypatch):
-    said = []
-    monkeypatch.setattr("vlm.console.log.warning", said.append)
+def test_an_adapter_beside_a_model_is_reported_and_one_without_a_model_refused(stock_copy, warnings):
     folder = stock_copy("llama")
     for file in ("adapter_config.json", "adapter_model.safetensors", "training_args.bin"):
         (folder / file).write_text("{}")
     resolve(language=folder)
-    assert len(said) == 1 and "peft adapter, which is not applied" in said[0]
+    assert len(warnings) == 1 and "peft adapter, which is not applied" in warnings[0]
     (folder / "model.safetensors").unlink()
     with pytest.raises(InputError, match="is a peft adapter"):
         resolve(language=folder)

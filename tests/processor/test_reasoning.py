@@ -116,9 +116,7 @@ def test_the_tokens_that_learned_answers_spell_as_text_are_found():
     assert processor.spelled_tokens(talk, THINK) == []
 
 
-def test_a_spelled_token_gets_one_warning_from_workers_and_from_the_cache(tmp_path, monkeypatch):
-    said = []
-    monkeypatch.setattr("vlm.console.log.warning", said.append)
+def test_a_spelled_token_gets_one_warning_from_workers_and_from_the_cache(tmp_path, monkeypatch, warnings):
     for name, value in {"CHUNK_ROWS": 1, "ROWS_PER_PROCESS": 1, "cores": lambda: 2}.items():
         monkeypatch.setattr(f"vlm.data.instructions.survey.{name}", value)
     rows = [asked("<|end|>"), asked("Q", "<|user|>"), asked("Q", "a<|user|>")]
@@ -126,5 +124,5 @@ def test_a_spelled_token_gets_one_warning_from_workers_and_from_the_cache(tmp_pa
     (warning,) = check_data(recipe).warnings
     assert "spell <|user|>, first in" in warning and "row 2" in warning and "data.special_tokens" in warning
     open_dataset(recipe, sketch_model(recipe.model)[1])
-    assert said == [warning]
+    assert warnings == [warning]
     assert not check_data(recipe, ["data.special_tokens=['<|user|>']"]).warnings

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from vlm.config.paths import RANDOM_TOKENS as RANDOM_TOKENS
 from vlm.config.paths import anchor_paths
 from vlm.config.section import Section
 from vlm.files import write_text

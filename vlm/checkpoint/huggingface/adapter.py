@@ -9,6 +9,7 @@ from torch import Tensor
 from vlm.checkpoint.blueprint import Blueprint
 from vlm.checkpoint.huggingface.decoders import write_decoder
 from vlm.checkpoint.huggingface.family import Place
+from vlm.checkpoint.huggingface.hub import ADAPTER_CONFIG
 from vlm.checkpoint.huggingface.naming import module_naming
 from vlm.checkpoint.huggingface.write import model_type_of, write_model
 from vlm.checkpoint.lazy import LazyTensor, Weights, computed, concatenated
@@ -73,7 +74,7 @@ def write_adapter(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None,
         "modules_to_save": in_full or None,
         "fan_in_fan_out": any(place.transposed for layers in stacks.values() for place in layers),
     }
-    write_json(folder / "adapter_config.json", settings)
+    write_json(folder / ADAPTER_CONFIG, settings)
 
 
 def _fused(layers: dict[Place, str], weights: Weights) -> tuple[LazyTensor, LazyTensor]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from vlm.config.nanotron.keys import BOOKKEEPING, SPEED_ONLY, Keys
-from vlm.config.recipe import RANDOM_TOKENS
+from vlm.config.paths import RANDOM_TOKENS
 from vlm.errors import InputError
 
 Names = str | Annotated[list[str], Field(min_length=1)]

@@ -16,11 +16,12 @@ IMAGES = ("images", "image")
 OTHER_IMAGES = ("image_path", "image_paths", "image_file", "image_url", "image_name", "img", "img_path")
 MAYBE_IMAGES = ("file_name", "filename", "file", "path", "photo", "picture")  # when the value looks like one
 
+_SUFFIX = r"\.(?:jpe?g|png|gif|bmp|webp|tiff?|avif)"
 _PLACEHOLDER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
 _LEFT_OVER = re.compile(r"\A<image>\r?\n|\r?\n<image>\Z")
-_TAGGED = re.compile(r"<img>([^<>\n]{1,1000}\.(?:jpe?g|png|gif|bmp|webp|tiff?|avif))</img>(?:\r?\n)?", re.IGNORECASE)
+_TAGGED = re.compile(rf"<img>([^<>\n]{{1,1000}}{_SUFFIX})</img>(?:\r?\n)?", re.IGNORECASE)
 _NUMBERED = re.compile(r"image_?(\d{1,2})")
-IMAGE_NAME = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?|avif)\s*$", re.IGNORECASE)
+IMAGE_NAME = re.compile(rf"{_SUFFIX}\s*$", re.IGNORECASE)
 
 
 def image_columns(fields: Fields) -> list[str]:

@@ -16,6 +16,7 @@ from vlm.data.instructions.decoding import decode_images
 from vlm.data.instructions.sampler import Sampler, hold_out
 from vlm.data.instructions.survey import NO_TOWER, survey_rows
 from vlm.data.processor import Processor
+from vlm.data.rows.splits import ALSO_TRAINS
 from vlm.data.rows.store import key_of
 from vlm.errors import InputError, Problem
 
@@ -130,10 +131,7 @@ class InstructionDataset:
         files, count = self.corpus.files, self.corpus.train_files
         trained = {file.rows.fingerprint for file in files[:count] if file.count}
         if both := [file.rows.name for file in files[count:] if file.count and file.rows.fingerprint in trained]:
-            warnings.append(
-                f"{both[0]} is in data.valid and also trains, which flatters the validation loss. "
-                "Name other files there, or use data.valid_fraction."
-            )
+            warnings.append(f"{both[0]} {ALSO_TRAINS}")
         return warnings
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:

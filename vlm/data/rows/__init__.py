@@ -9,7 +9,7 @@ from vlm.data.rows.file import RowFile
 from vlm.data.rows.jsonfiles import is_json, open_json
 from vlm.data.rows.listing import is_hub_id, list_files
 from vlm.data.rows.names import plain_name, plain_names
-from vlm.data.rows.splits import check_split, in_split
+from vlm.data.rows.splits import select_split
 from vlm.data.rows.store import Stored, content_digest, unzipped
 from vlm.data.rows.tables import open_delimited
 from vlm.errors import InputError
@@ -40,10 +40,7 @@ def open_rows(source: Source, data: DataSection | None = None) -> list[RowFile]:
         from vlm.data.rows.hub import open_hub
 
         return [open_hub(source)]
-    paths = list_files(source.path)
-    if source.split:
-        check_split(source, paths)
-    return [open_file(path, data) for path in in_split(source, paths)]
+    return [open_file(path, data) for path in select_split(source, list_files(source.path))]
 
 
 def open_file(path: Path, data: DataSection | None = None) -> RowFile:

@@ -10,6 +10,10 @@ from vlm.errors import InputError
 from vlm.files import user_path
 
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
+ALSO_TRAINS = (
+    "is in data.valid and also trains, which flatters the validation loss. "
+    "Name other files there, or use data.valid_fraction."
+)
 
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id|idation)?)|(?P<test>test))(?![a-z])", re.IGNORECASE
@@ -26,21 +30,28 @@ def in_split(source: Source, paths: list[Path]) -> list[Path]:
     return [path for path in paths if splits[path] in (wanted, None)]
 
 
-def check_split(source: Source, paths: list[Path]) -> None:
-    """Tells what `in_split` makes of a local source, and refuses a split that is not there."""
-    if re.search(r"\[.*:.*]", source.split or ""):
+def select_split(source: Source, paths: list[Path]) -> list[Path]:
+    """`in_split` for files that are about to be read: tells what it leaves out, and refuses a split that is absent."""
+    if not source.split:
+        return paths
+    if re.search(r"\[.*:.*]", source.split):
         raise InputError(
             f"{source.path}: the split {source.split} is a slice, which only hub data sets have. Remove the slice, and "
             "set the source's `fraction`, or in a nanotron config hf_dataset_or_datasets: {PATH: FRACTION}."
         )
+    kept = in_split(source, paths)
     splits = {split for path, split in _splits(source, paths).items() if not ABOUT_THE_DATA.match(path.name)}
+    if _split_of(source.split) not in splits - {None}:
+        _report_absence(source, splits)
+    elif others := sorted(set(paths) - set(kept)):
+        named = ", ".join(os.path.relpath(path, user_path(source.path)) for path in others[:3])
+        more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
+        warn_once(f"{source.path}: files of other splits than {source.split} are left out: {named}{more}.")
+    return kept
+
+
+def _report_absence(source: Source, splits: set[str | None]) -> None:
     found = sorted(filter(None, splits))
-    if _split_of(source.split or "") in found:
-        if others := sorted(set(paths) - set(in_split(source, paths))):
-            named = ", ".join(os.path.relpath(path, user_path(source.path)) for path in others[:3])
-            more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
-            warn_once(f"{source.path}: files of other splits than {source.split} are left out: {named}{more}.")
-        return
     # A book may be called The Test, and a folder of nothing but test files may be meant for validation.
     is_divided = len(found) > 1 and None not in splits
     lacks = f"{source.path} has no split {source.split!r}" + (f", only {', '.join(found)}" if found else "")

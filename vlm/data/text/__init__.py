@@ -2,7 +2,8 @@
 
 from itertools import islice
 
-from vlm.config.recipe import RANDOM_TOKENS, Recipe, as_sources
+from vlm.config.paths import RANDOM_TOKENS
+from vlm.config.recipe import Recipe, as_sources
 from vlm.data.formats import IMAGES, OTHER_IMAGES, QUESTIONS, TURN_LISTS, image_columns
 from vlm.data.rows import is_hub_id, open_file, open_rows, plain_name
 from vlm.data.rows.splits import in_split

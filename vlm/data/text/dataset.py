@@ -9,9 +9,11 @@ from typing import overload
 import numpy as np
 
 from vlm.batch import IGNORE_INDEX, Example
-from vlm.config.recipe import RANDOM_TOKENS, Recipe, Source, Sources, Stage, as_sources
+from vlm.config.paths import RANDOM_TOKENS
+from vlm.config.recipe import Recipe, Source, Sources, Stage, as_sources
 from vlm.console import log, warn_once
 from vlm.data.processor import Processor
+from vlm.data.rows.splits import ALSO_TRAINS
 from vlm.data.rows.store import key_of
 from vlm.data.text.corpus import Corpus, Windows
 from vlm.data.text.order import apportion, shuffled
@@ -176,10 +178,7 @@ class TextDataset:
             if not any(windows.targets() for windows in stream.stretches):
                 raise _nothing_to_predict(corpus.name)
             if shared := [span.name for valid in self._valid for span in corpus.overlap(valid)]:
-                warn_once(
-                    f"{shared[0]} is in data.valid and also trains, which flatters the validation loss. "
-                    "Name other files there, or use data.valid_fraction."
-                )
+                warn_once(f"{shared[0]} {ALSO_TRAINS}")
             streams.append(stream)
             share = f", {weight / total:.1%} of the samples" if len(mixture) > 1 else ""
             when = f" from step {start}" if start > 1 else ""

@@ -15,7 +15,7 @@ from vlm.data.rows.encoding import open_bytes, open_text, reading
 from vlm.data.rows.file import Row
 from vlm.data.rows.listing import suffix_of
 from vlm.data.rows.names import KNOWN_NAMES
-from vlm.data.rows.splits import ABOUT_THE_DATA, check_split, in_split
+from vlm.data.rows.splits import ABOUT_THE_DATA, select_split
 from vlm.errors import InputError, RowError, did_you_mean
 from vlm.files import ROW_SUFFIXES
 
@@ -156,9 +156,7 @@ def open_files(source: Source, data: DataSection) -> list[Path | RowFile]:
     """A path stands for a file of plain text."""
     if is_hub_id(source.path):
         return [*open_rows(source, data)]
-    paths = local_files(source)
-    check_split(source, paths)
-    return [path if is_plain(path) else open_file(path, data) for path in in_split(source, paths)]
+    return [path if is_plain(path) else open_file(path, data) for path in select_split(source, local_files(source))]
 
 
 def local_files(source: Source) -> list[Path]:
