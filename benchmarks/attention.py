@@ -51,13 +51,13 @@ class Problem:
         _, until, start, groups, shared = self.boundaries
         lengths = set(groups.diff().tolist())
         return [
-            backends.Triton(until, start, self.scale),
+            backends.Triton(until, start, bool(shared), self.scale),
             *([] if shared else [backends.Flash(groups, self.scale)]),
             *([] if shared or len(lengths) > 1 else [backends.Cudnn(*lengths, self.scale)]),
         ]
 
     def triton_kernel(self, name: str) -> Callable[[Tile], object]:
-        task = Task(self.boundaries.visible_until, self.boundaries.group_start, self.scale, cap=0.0)
+        task = Task(self.boundaries.visible_until, self.boundaries.group_start, False, self.scale, cap=0.0)
         lse = torch.full((self.q.shape[0] * self.q.shape[1],), 10.0, device="cuda")
         saved = self.q, self.k, self.v, self.grad, lse
         return {

@@ -19,6 +19,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 # cuDNN builds a plan for each new shape, so it gets only the long, round lengths that come again and again.
 CUDNN_ROW_MULTIPLE = 512
+CUDNN_HEAD_SIZES = {9: range(65, 129), 10: range(129)}  # by generation; on Hopper ours is faster for small heads
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Triton:
 
     visible_until: Tensor
     group_start: Tensor
+    shared: bool
     scale: float
     cap: float = 0.0
 
@@ -126,11 +128,11 @@ def choose(
     if q.is_cuda and q.dtype.itemsize == 2 and q.shape[2] % 8 == 0 and not shared and not cap:
         generation = torch.cuda.get_device_capability(q.device)[0]
         length, *others = set(groups.diff().tolist()) - {0}
-        if generation in (9, 10) and not others and length % CUDNN_ROW_MULTIPLE == 0 and q.shape[2] <= 128:
+        if not others and length % CUDNN_ROW_MULTIPLE == 0 and q.shape[2] in CUDNN_HEAD_SIZES.get(generation, ()):
             return Cudnn(length, scale)
         if generation != 9:  # FlashAttention-2 leaves Hopper's matrix instructions unused; elsewhere it is well tuned
             return Flash(groups, scale)
-    return Triton(visible_until, group_start, scale, cap)
+    return Triton(visible_until, group_start, bool(shared), scale, cap)
 
 
 @cache

@@ -21,6 +21,7 @@ from vlm.kernels.attention.tiles import (
     product,
     row_offsets,
     store_tile,
+    visible,
 )
 
 
@@ -35,7 +36,7 @@ def query_gradient(saved: tuple[Tensor, ...], out: Tensor, task: Task, tile: Til
         out,
         delta,
         dq,
-        task.visible_until,
+        task.limits,
         plan,
         len(q),
         task.scale,
@@ -59,7 +60,7 @@ def key_gradient(saved: tuple[Tensor, ...], delta: Tensor, task: Task, tile: Til
 
 @triton.jit
 def _query_gradient(
-    Q, K, V, DOut, Lse, Out, Delta, DQ, Until, Plan, length, scale, log2_scale,
+    Q, K, V, DOut, Lse, Out, Delta, DQ, Limits, Plan, length, scale, log2_scale,
     HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS[1]
@@ -79,15 +80,15 @@ def _query_gradient(
     dq = tl.zeros([ROWS, HEADS[3]], tl.float32)
     for key in range(start, masked, KEYS):
         keys = key + tl.arange(0, KEYS)
-        dq = _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS, MASKED=False)
+        dq = _visit_keys(dq, queries, K, V, Limits, keys, head, length, log2_scale, HEADS, MASKED=False)
     for key in range(masked, end - gap, KEYS):
         keys = key + tl.where(key > masked, gap, 0) + tl.arange(0, KEYS)
-        dq = _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS, MASKED=True)
+        dq = _visit_keys(dq, queries, K, V, Limits, keys, head, length, log2_scale, HEADS, MASKED=True)
     store_tile(DQ, row_offsets(rows, head, HEADS), valid, dq * scale, HEADS)
 
 
 @triton.jit
-def _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
+def _visit_keys(dq, queries, K, V, Limits, keys, head, length, log2_scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
     q, dout, lse, delta, tokens = queries
     offsets = key_offsets(keys, head, HEADS)
     k, v = load_tile(K, offsets, keys < length, HEADS, MASKED), load_tile(V, offsets, keys < length, HEADS, MASKED)
@@ -95,8 +96,7 @@ def _visit_keys(dq, queries, K, V, Until, keys, head, length, log2_scale, HEADS:
     scores, slope = capped(scores, HEADS[4])
     weights = tl.exp2(scores * log2_scale - lse[:, None])
     if MASKED:
-        until = tl.load(Until + keys, mask=keys < length, other=0)
-        weights = tl.where((keys[None, :] <= tokens[:, None]) & (tokens[:, None] < until[None, :]), weights, 0.0)
+        weights = tl.where(visible(tokens, keys, Limits, length, HEADS), weights, 0.0)
     return product((slope * weights * (dweights - delta[:, None])).to(k.dtype), k, dq)
 
 

@@ -17,6 +17,7 @@ from vlm.kernels.attention.tiles import (
     product,
     row_offsets,
     store_tile,
+    visible,
 )
 
 
@@ -26,14 +27,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, tile: Tile) -> tuple[Te
     plan = tiles.plan_keys(q, k, task, tile)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[0] * q.shape[1], dtype=torch.float32)
     _forward[len(plan), k.shape[1]](
-        q, k, v, out, lse, task.visible_until, plan, len(q), task.scale * LOG2_E, heads, **tile._asdict()
+        q, k, v, out, lse, task.limits, plan, len(q), task.scale * LOG2_E, heads, **tile._asdict()
     )
     return out, lse
 
 
 @triton.jit
 def _forward(
-    Q, K, V, Out, Lse, Until, Plan, length, scale, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr
+    Q, K, V, Out, Lse, Limits, Plan, length, scale, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr
 ):
     GROUP: tl.constexpr = HEADS[1]
     index, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a sample's longest tiles first
@@ -47,10 +48,10 @@ def _forward(
     state = tl.zeros([ROWS, HEADS[3]], tl.float32), tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     for key in range(start, masked, KEYS):
         keys = key + tl.arange(0, KEYS)
-        state = _visit(state, q, K, V, Until, rows // GROUP, keys, head, length, scale, HEADS, MASKED=False)
+        state = _visit(state, q, K, V, Limits, rows // GROUP, keys, head, length, scale, HEADS, MASKED=False)
     for key in range(masked, end - gap, KEYS):
         keys = key + tl.where(key > masked, gap, 0) + tl.arange(0, KEYS)
-        state = _visit(state, q, K, V, Until, rows // GROUP, keys, head, length, scale, HEADS, MASKED=True)
+        state = _visit(state, q, K, V, Limits, rows // GROUP, keys, head, length, scale, HEADS, MASKED=True)
 
     out, largest, total = state
     store_tile(Out, row_offsets(rows, head, HEADS), valid, out * (1 / total)[:, None], HEADS)
@@ -58,15 +59,13 @@ def _forward(
 
 
 @triton.jit
-def _visit(state, q, K, V, Until, tokens, keys, head, length, scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
+def _visit(state, q, K, V, Limits, tokens, keys, head, length, scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
     """Folds one tile of keys into the running softmax."""
     out, largest, total = state
     offsets = key_offsets(keys, head, HEADS)
     scores, _ = capped(product(q, tl.trans(load_tile(K, offsets, keys < length, HEADS, MASKED))), HEADS[4])
     if MASKED:
-        until = tl.load(Until + keys, mask=keys < length, other=0)
-        seen = (keys[None, :] <= tokens[:, None]) & (tokens[:, None] < until[None, :])
-        scores = tl.where(seen, scores, float("-inf"))
+        scores = tl.where(visible(tokens, keys, Limits, length, HEADS), scores, float("-inf"))
     new_largest = tl.maximum(largest, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_largest[:, None])
     shrink = tl.exp2(largest - new_largest)

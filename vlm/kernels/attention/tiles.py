@@ -21,8 +21,14 @@ class Task(NamedTuple):
 
     visible_until: Tensor
     group_start: Tensor
+    shared: bool
     scale: float
     cap: float
+
+    @property
+    def limits(self) -> Tensor:
+        """What `visible` reads."""
+        return self.visible_until if self.shared else self.group_start
 
 
 class Tile(NamedTuple):
@@ -39,7 +45,7 @@ class Tiling(NamedTuple):
 
 
 HOPPER = {  # by head size; the fastest that benchmarks/attention.py found on an H100
-    64: Tiling(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
+    64: Tiling(Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
     128: Tiling(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
 }
 MEDIUM = Tiling(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))
@@ -56,10 +62,10 @@ def tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
 
 
 def head_constants(q: Tensor, k: Tensor, task: Task) -> tuple[tl.constexpr, ...]:
-    """The kernels' HEADS: key heads, query heads for each, the head size, that size as a tile's width, and the cap
-    on scores before they are scaled."""
+    """The kernels' HEADS: key heads, query heads for each, the head size, that size as a tile's width, the cap
+    on scores before they are scaled, and whether any prefix is shared."""
     sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], max(16, triton.next_power_of_2(q.shape[2]))
-    return tuple(map(tl.constexpr, (*sizes, task.cap / task.scale)))
+    return tuple(map(tl.constexpr, (*sizes, task.cap / task.scale, task.shared)))
 
 
 def plan_keys(q: Tensor, k: Tensor, task: Task, tile: Tile) -> Tensor:
@@ -119,6 +125,16 @@ def load_tile(Base, offsets, valid, HEADS: tl.constexpr, CHECKED: tl.constexpr =
 def store_tile(Base, offsets, valid, tile, HEADS: tl.constexpr):
     columns = tl.arange(0, HEADS[3])[None, :]
     tl.store(Base + offsets[:, None] + columns, tile, mask=valid[:, None] & (columns < HEADS[2]))
+
+
+@triton.jit
+def visible(tokens, keys, Limits, length, HEADS: tl.constexpr):
+    """Which keys each token sees. A thread has two rows but many keys, so a limit for each row is the cheaper test."""
+    if HEADS[5]:
+        within = tokens[:, None] < tl.load(Limits + keys, mask=keys < length, other=0)[None, :]
+    else:
+        within = tl.load(Limits + tokens, mask=tokens < length, other=0)[:, None] <= keys[None, :]
+    return within & (keys[None, :] <= tokens[:, None])
 
 
 @triton.jit
