@@ -113,12 +113,15 @@ def measure(cases: Iterable[Case], profile: bool) -> Iterator[tuple[Case, Result
 
 
 def table(results: dict[Case, Result]) -> list[Result]:
+    """One row for each workload and precision. The recipe's defaults, which keep fp32 state, join the row for bf16."""
     rows = []
     for (workload, setting), ours in results.items():
-        if setting not in PEERS and Case(workload, "peer") in results:
+        if setting in ("bf16", "fp8") and Case(workload, "peer") in results:
             peers = filter(None, (results.get(Case(workload, name)) for name in PEERS))
             peer = max(peers, key=lambda result: result["tokens_per_s"])
             theirs = {f"peer_{key}": peer[key] for key in ("tokens_per_s", "peak_gib", "micro_batch", "recompute")}
+            if setting == "bf16" and (default := results.get(Case(workload, "default"))):
+                ours = ours | {f"fp32_state_{key}": default[key] for key in ("tokens_per_s", "peak_gib")}
             rows.append({"workload": workload, **{key: ours[key] for key in ours if key != "seconds"}, **theirs})
     return rows
 
@@ -151,12 +154,12 @@ def main() -> None:
             save(table(results), arguments.out)
     for row in table(results):
         print(
-            "{workload:15} {precision:4} {optimizer_state} state {tokens_per_s:8,} tokens/s, {0:.2f} times the peer's "
+            "{workload:15} {precision:4} {tokens_per_s:8,} tokens/s, {0:.2f} times the peer's "
             "{peer_tokens_per_s:,}; {peak_gib} GiB against {peer_peak_gib}".format(
                 row["tokens_per_s"] / row["peer_tokens_per_s"], **row
             )
         )
-    raise SystemExit(len(table(results)) < sum(case.setting not in PEERS for case in cases))
+    raise SystemExit(any(case not in results for case in cases if case.setting != "lean peer"))
 
 
 if __name__ == "__main__":

@@ -42,8 +42,10 @@ def test_rows_have_the_faster_peer_and_keep_other_workloads(tmp_path):
         Case("llava-7b", "peer"): result(10, micro_batch=16),
         Case("llava-7b", "lean peer"): result(12, micro_batch=3),
         Case("llava-7b", "bf16"): result(14),
+        Case("llava-7b", "default"): result(13),
     }
     save(table(results), path)
     kept, row = json.loads(path.read_text())
     assert kept == {"workload": "vqa-1b"}
     assert (row["tokens_per_s"], row["peer_tokens_per_s"], row["peer_micro_batch"]) == (14, 12, 3)
+    assert row["fp32_state_tokens_per_s"] == 13

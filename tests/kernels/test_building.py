@@ -12,7 +12,11 @@ from vlm.config.presets import ROOT
 pytest.importorskip("triton")
 
 CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a block, and the cases
-    "Hopper": (90, 227, ["attention:64", "attention:128:bfloat16:30", "loss", "adamw", "float8", "scan:16"]),
+    "Hopper": (
+        90,
+        227,
+        ["attention:64", "attention:128:bfloat16:30", "loss", "norm:8192", "adamw", "float8", "scan:16"],
+    ),
     "Ada": (89, 99, ["attention:128", "attention:256:float32", "float8"]),  # no supported card has less
 }
 

@@ -16,9 +16,10 @@ from triton.backends.compiler import GPUTarget
 from vlm.kernels.adamw import fused as adamw_kernels
 from vlm.kernels.adamw.reference import Update
 from vlm.kernels.attention import backends, tiles
-from vlm.kernels.float8 import GRADIENTS, VALUES
 from vlm.kernels.float8 import fused as float8_kernels
+from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.loss import fused as loss_kernels
+from vlm.kernels.norm import fused as norm_kernels
 from vlm.kernels.scan import fused as scan_kernels
 
 TOKENS = 256
@@ -42,13 +43,18 @@ def loss():
     loss_kernels.multiply(logits, torch.ones(()))
 
 
+def norm(width):
+    x = empty(int(width))
+    norm_kernels.gradients(x, x[0], x, x, 1e-5, x, x.float())
+
+
 def adamw():
     adamw_kernels.rounded_update(*[empty(64)] * 4, torch.ones(()), Update.at(1, 1e-4, (0.9, 0.95), 1e-8, 0.1, 0))
 
 
 def float8():
-    for dtype in (VALUES, GRADIENTS):
-        float8_kernels.cast(empty(TOKENS), torch.ones(()), empty(TOKENS, dtype=dtype), empty(TOKENS, dtype=dtype))
+    for dtype, gain in ((VALUES, torch.ones(())), (GRADIENTS, torch.ones(TOKENS))):
+        float8_kernels.cast(empty(TOKENS), gain, empty(TOKENS, dtype=dtype), empty(TOKENS, dtype=dtype))
 
 
 def scan(state):

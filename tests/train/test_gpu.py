@@ -10,6 +10,7 @@ from tests.support.models import gradient_slabs
 from tests.support.recipes import metrics, tiny_recipe
 from vlm import chat, load_recipe, train_model
 from vlm.data.loader import Loader, Packing
+from vlm.kernels.products import has_kernel
 from vlm.model import Model
 from vlm.parallel.parameters import materialize
 from vlm.parallel.world import joined
@@ -19,11 +20,19 @@ from vlm.train.trainer import Trainer, fill
 pytestmark = pytest.mark.gpu
 
 WIDE = "model.language={base: llama-tiny, width: 256, heads: 4, kv_heads: 4, mlp_width: 512}"
+FUSED = (
+    "model.language={base: llama-tiny, layers: 2, width: 1024, heads: 16, kv_heads: 4, mlp_width: 1280, "
+    "vocab_size: 1100, tied: true}"
+)
 CASES = {  # the kind of recipe, its settings, and how far a gradient may be off
     "vlm": ("vlm", ["model.language=llama-tiny", "train.freeze=[]"], 0.03),
     "lora": ("vlm", ["train.lora={rank: 4}", "train.recompute=true", "train.optimizer_state=bf16"], 0.03),
     "bf16 state": ("llama", ["model.language=llama-tiny", "train.optimizer_state=bf16"], 0.03),
     "fp8": ("llama", [WIDE, "train.precision=fp8"], 0.2),
+    "fused": ("llama", [FUSED], 0.03),
+    "fused, bf16 state": ("vlm", [FUSED, "train.optimizer_state=bf16", "train.recompute=true"], 0.03),
+    "fused fp8": ("llama", [FUSED, "train.precision=fp8"], 0.2),
+    "fused fp8, frozen": ("vlm", [FUSED, "train.precision=fp8", "train.freeze=[vision, language]"], 0.2),
     "gpt2": ("gpt2", ["model.language=gpt2-tiny"], 0.03),
     "mamba": ("mamba", ["model.language=mamba-tiny"], 0.03),
     "fp32 offloaded": ("llama", ["train.precision=fp32", "parallel.offload=true", "train.compile=false"], 1e-4),
@@ -47,6 +56,8 @@ def test_gradients_match_the_cpus(tmp_path, case):
     job = prepare(load_recipe(tiny_recipe(tmp_path, kind), settings))
     with joined(job.recipe.parallel) as world:
         trainer = Trainer(job, world)
+        fuses = FUSED in settings and has_kernel(world.device)
+        assert all(block.fused == fuses for block in trainer.model.language.blocks.values())
         with closing(trainer.loader):
             trainer.engine.backward(trainer.loader.step(1))
         actual = {name: piece.tensor.cpu() for name, piece in trainer.engine.gradients().items()}
@@ -54,8 +65,9 @@ def test_gradients_match_the_cpus(tmp_path, case):
         assert trainer.engine.update(1, 1.0).isfinite()
 
 
-def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path):
-    job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), ["model.language=llama-tiny"]))
+@pytest.mark.parametrize("case", ["bf16 state", "fused", "fused fp8"])
+def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
+    job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), CASES[case][1]))
     with joined(job.recipe.parallel) as world:
         trainer = Trainer(job, world)
         trainer.loader.change_budget(100_000)

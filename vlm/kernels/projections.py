@@ -28,12 +28,12 @@ class _Project(torch.autograd.Function):
         x, *weights = ctx.saved_tensors
         wants_x, *wanted = ctx.needs_input_grad
         each = zip(grads, weights, wanted, strict=True)
-        weight_grads = [_weight_gradient(grad, x, weight) if wants else None for grad, weight, wants in each]
-        return _input_gradient(list(grads), weights) if wants_x else None, *weight_grads
+        weight_grads = [weight_gradient(grad, x, weight) if wants else None for grad, weight, wants in each]
+        return input_gradient(list(grads), weights) if wants_x else None, *weight_grads
 
 
 @torch.library.custom_op("vlm::input_gradient", mutates_args=())
-def _input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
+def input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
     total = grads[0] @ weights[0]
     for grad, weight in zip(grads[1:], weights[1:], strict=True):
         total.addmm_(grad, weight)
@@ -41,7 +41,7 @@ def _input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
 
 
 @torch.library.custom_op("vlm::weight_gradient", mutates_args=())
-def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Takes the sum so far away from the weight and returns it enlarged. Autograd then puts it back as a first
     gradient, without a copy, and the compiler sees an ordinary function with a new tensor as its result."""
     if not weight.is_leaf or weight.grad is None:
@@ -50,5 +50,5 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return total.addmm_(grad.T, x)
 
 
-_input_gradient.register_fake(lambda grads, weights: grads[0].new_empty(grads[0].shape[0], weights[0].shape[1]))
-_weight_gradient.register_fake(lambda grad, x, weight: weight.new_empty(weight.shape))
+input_gradient.register_fake(lambda grads, weights: grads[0].new_empty(grads[0].shape[0], weights[0].shape[1]))
+weight_gradient.register_fake(lambda grad, x, weight: weight.new_empty(weight.shape))

@@ -9,6 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from vlm.config.architecture import DecoderConfig
 from vlm.kernels.activations import activate
+from vlm.kernels.float8 import float8_swiglu_onto
+from vlm.kernels.fused_layers import project_onto, swiglu_onto
+from vlm.kernels.norm import fork
+from vlm.kernels.products import suits_fusing
 from vlm.language.attention import Attention
 from vlm.language.context import Context
 from vlm.language.dragon.delta_net import DeltaNet
@@ -16,7 +20,7 @@ from vlm.language.dragon.differential import DifferentialAttention
 from vlm.language.mamba import Mamba
 from vlm.language.parametrisation import Residual, stream_norm
 from vlm.parallel.initializers import normal
-from vlm.parallel.layers import Linear, side_by_side
+from vlm.parallel.layers import Linear, Norm, side_by_side
 from vlm.parallel.tensor import TensorParallel
 
 
@@ -59,7 +63,8 @@ class Block(nn.Module):
     def __init__(self, config: DecoderConfig, index: int, tp: TensorParallel) -> None:
         super().__init__()
         self.tp = tp
-        self.recompute = False
+        self.config = config
+        self.recompute = self.fused = False
         self.join = Residual.of(config)
         self.mixer_norm = stream_norm(config, tp, index)
         self.mixer = MIXERS[config.mixers[index]](config, index, tp)
@@ -68,11 +73,24 @@ class Block(nn.Module):
             self.mlp_norm = stream_norm(config, tp, index)
             self.mlp = MLP(config, tp)
 
+    @property
+    def can_fuse(self) -> bool:
+        """Whether this is a plain Llama's kind of block, whole on this rank, and wide enough to gain by fusing."""
+        config = self.config
+        if self.mlp is None or config.activation != "swiglu" or config.norm != "rms" or self.tp.size > 1:
+            return False
+        if config.family == "dragon" or config.centred_gains or config.residual_in_fp32 or config.mup:
+            return False
+        layers = [self.mixer.o_proj, self.mlp.gate_proj, self.mlp.up_proj, self.mlp.down_proj]
+        sides = [side for layer in layers for side in layer.weight.shape]
+        return all(layer.is_plain for layer in layers) and suits_fusing(*sides)
+
     def forward(self, x: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         """(T, width) -> (T, width), or only the given rows of it."""
+        compute = self._compute_fused if self.fused else self._compute
         if self.recompute:
-            return checkpoint(self._compute, x, context, rows, use_reentrant=False, preserve_rng_state=False)
-        return self._compute(x, context, rows)
+            return checkpoint(compute, x, context, rows, use_reentrant=False, preserve_rng_state=False)
+        return compute(x, context, rows)
 
     def _compute(self, x: Tensor, context: Context, rows: Tensor | None) -> Tensor:
         mixed = self.mixer(self.tp.enter(self.mixer_norm(x)), context)
@@ -82,3 +100,19 @@ class Block(nn.Module):
         if self.mlp is not None:
             x = self.join(x, self.mlp(self.tp.enter(self.mlp_norm(x))))
         return x
+
+    def _compute_fused(self, x: Tensor, context: Context, rows: Tensor | None) -> Tensor:
+        """The same, with the activation and the residual sums inside the kernels around them."""
+        assert self.mlp is not None
+        o_proj, mlp = self.mixer.o_proj, (self.mlp.gate_proj.weight, self.mlp.up_proj.weight, self.mlp.down_proj.weight)
+        x, normed = self._fork(x, self.mixer_norm)
+        mixed = self.mixer(normed, context)
+        if rows is not None:
+            x, mixed = x.index_select(0, rows), mixed.index_select(0, rows)
+        if o_proj.float8:
+            return float8_swiglu_onto(*self._fork(x + o_proj(mixed), self.mlp_norm), *mlp)
+        return swiglu_onto(*self._fork(project_onto(x, mixed, o_proj.weight), self.mlp_norm), *mlp)
+
+    def _fork(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """In float8 the compiler does better: it finds the largest magnitudes in the norm's own passes."""
+        return (x, norm(x)) if self.mixer.o_proj.float8 else fork(x, norm.weight, norm.eps)

@@ -3,9 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.kernels.float8 import ALIGNMENT
 from vlm.kernels.linear import linear
 from vlm.kernels.loss import linear_cross_entropy
 from vlm.parallel.initializers import Init
+from vlm.parallel.layers import SMALLEST_FLOAT8_SIDE
 from vlm.parallel.parameters import Layer, Spec, local
 from vlm.parallel.tensor import TensorParallel
 
@@ -24,8 +26,14 @@ class Table(Layer):
         self.size = size
         self.multiplier = 1.0  # of a head's logits
         self.gradient_gain = 1.0  # of the loss's gradient, and not of the loss
+        self.float8 = self.sums_in_place = False  # as in `Linear`, for the loss's gradients
         self.first_id = tp.rank * rows
         self.real_rows = max(0, min(rows, size - self.first_id))
+
+    @property
+    def suits_float8(self) -> bool:
+        size, width = self.specs["weight"].shape
+        return min(size, width) >= SMALLEST_FLOAT8_SIDE and width % ALIGNMENT == 0
 
     def forward(self, ids: Tensor) -> Tensor:
         """(T,) -> (T, width), with zeros for the ids that other ranks hold."""
@@ -46,6 +54,8 @@ class Table(Layer):
             vocabulary=self.size,
             group=self.tp.group,
             label_smoothing=label_smoothing,
+            float8=self.float8,
+            sums_in_place=self.sums_in_place,
         )
         return loss if self.gradient_gain == 1 else loss.detach() + self.gradient_gain * (loss - loss.detach())
 

@@ -58,6 +58,11 @@ class Linear(Layer):
         """By the whole weight's shape, so that every layout rounds the same layers."""
         return min(self.specs["weight"].shape) >= SMALLEST_FLOAT8_SIDE
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the layer is nothing but a product with its weight."""
+        return self.bias is None and self.lora_scale is None and self.multiplier == 1
+
     def adapt(self, rank: int, scale: float) -> None:
         """Adds a LoRA adapter. The factor that touches the split dimension is split with it."""
         weight = self.specs["weight"]
@@ -104,8 +109,7 @@ class Linear(Layer):
 
 def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     """The outputs of column-parallel layers that all read x."""
-    extras = any(each.bias is not None or each.lora_scale is not None or each.multiplier != 1 for each in layers)
-    if extras or not all(each.sums_in_place for each in layers):
+    if not all(each.is_plain and each.sums_in_place for each in layers):
         return tuple(each(x) for each in layers)
     return project(x, *(local(each.weight) for each in layers))
 

@@ -19,7 +19,7 @@ GIB = 1 << 30
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
 # On a GPU this many lose about 3% and halve the activations. It is the choice for finetuning on images in bf16;
 # pretraining runs are long enough for 3% to matter, and float8 casts its weights anew for every micro-batch.
-LEAN_TOKENS = 14336
+LEAN_TOKENS = 15360
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
 NEEDS_LESS = (

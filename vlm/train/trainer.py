@@ -12,7 +12,10 @@ from vlm.console import log, warn_once
 from vlm.data.loader import Loader, Packing, Step
 from vlm.errors import RunError
 from vlm.kernels.allocator import is_out_of_memory, tune_allocator
+from vlm.kernels.products import has_kernel
 from vlm.kernels.support import use_triton
+from vlm.language.block import Block
+from vlm.language.vocabulary import Table
 from vlm.model import Model
 from vlm.parallel.layers import Linear
 from vlm.parallel.parameters import pieces
@@ -91,12 +94,15 @@ class Trainer:
     def _choose_fast_paths(self) -> None:
         model, train = self.model, self.job.recipe.train
         self._set_recomputation()
-        owns_gradients = self.job.recipe.parallel.engine == "torch"
-        for layer in model.language.blocks.modules():
-            if isinstance(layer, Linear):
+        device = self.world.device
+        sums_in_place = device.type == "cuda" and self.job.recipe.parallel.engine == "torch"  # it owns the gradients
+        for layer in model.language.modules():
+            if isinstance(layer, Linear | Table):
                 layer.float8 = train.precision == "fp8" and layer.suits_float8
-                layer.sums_in_place = self.world.device.type == "cuda" and owns_gradients and not layer.float8
-        if use_triton("blocks", self.world.device, torch.float32) if train.compile is None else train.compile:
+                layer.sums_in_place = sums_in_place and not layer.float8
+            elif isinstance(layer, Block):
+                layer.fused = sums_in_place and train.precision != "fp32" and layer.can_fuse and has_kernel(device)
+        if use_triton("blocks", device, torch.float32) if train.compile is None else train.compile:
             compile_blocks(model)
         if capacity := feature_cache_bytes(self.job, model, self.world):
             model.feature_cache = FeatureCache(capacity)

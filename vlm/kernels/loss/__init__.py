@@ -11,6 +11,8 @@ from torch import Tensor
 from vlm.batch import IGNORE_INDEX
 from vlm.kernels.linear import matmul
 from vlm.kernels.loss import reference
+from vlm.kernels.loss.gradients import Gradients, InFloat8, SummedInPlace
+from vlm.kernels.products import exponentials, has_kernel, suits_fusing
 from vlm.kernels.support import use_triton
 
 # Every chunk reads the whole head and adds to its whole gradient, so chunks are as large as memory comfortably allows.
@@ -39,57 +41,82 @@ def linear_cross_entropy(
     vocabulary: int,
     group: dist.ProcessGroup | None,
     label_smoothing: float = 0.0,
+    float8: bool = False,
+    sums_in_place: bool = False,
 ) -> Tensor:
     """The fp32 sum of the losses of hidden (R, d) against targets (R,), the same on every rank of `group`.
 
     The first `columns` rows of weight (V, d) are the tokens from `first_id` on, and the rest is padding.
-    The gradient of `hidden` is this rank's part, which the caller sums over the group.
+    The gradient of `hidden` is this rank's part, which the caller sums over the group. `float8` is for the
+    gradients' products, and `sums_in_place` lets the weight's be summed as `project` does.
     """
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
     shard = _Shard(first_id, columns, vocabulary, group)
-    return _LinearCrossEntropy.apply(hidden, weight, targets, shard, label_smoothing)
+    kind = Gradients
+    if float8 and len(hidden):
+        kind = InFloat8
+    elif sums_in_place and weight.requires_grad and len(_chunks(hidden, shard)) == 1:
+        kind = SummedInPlace
+    return _LinearCrossEntropy.apply(hidden, weight, targets, shard, label_smoothing, kind)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
-
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: _Shard, smoothing: float) -> Tensor:
-        passes = _passes(hidden)
-        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
-        hidden_grad = hidden.new_empty(hidden.shape) if wants_hidden else None
-        weight_grad = None
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        shard: _Shard,
+        smoothing: float,
+        kind: type[Gradients],
+    ) -> Tensor:
+        ctx.gradients = gradients = kind(hidden, weight) if any(ctx.needs_input_grad) else None
         total = hidden.new_zeros((), dtype=torch.float32)
-        on_target, spread = 1 - smoothing, smoothing / shard.vocabulary
-        counted, local_targets = targets != IGNORE_INDEX, targets - shard.first_id
-
         for rows in _chunks(hidden, shard):
-            logits = matmul(hidden[rows], weight.T)
-            lse, chosen, summed = _over_ranks(passes.statistics(logits, local_targets[rows], shard.columns), shard)
-            total += (lse - on_target * chosen - spread * summed).where(counted[rows], 0.0).sum()
-            if wants_hidden or wants_weight:
-                lse = lse.where(counted[rows], torch.inf)
-                passes.to_gradient(logits, local_targets[rows], shard.columns, lse, on_target, spread)
-            if hidden_grad is not None:
-                hidden_grad[rows] = matmul(logits, weight)
-            if wants_weight:
-                weight_grad = _add_product(weight_grad, logits.T, hidden[rows])
-            del logits  # before the next chunk's are allocated
-
-        if wants_weight and weight_grad is None:
-            weight_grad = torch.zeros_like(weight)
-        ctx.gradients = hidden_grad, weight_grad
+            if gradients and shard.ranks == 1 and not smoothing and _can_fuse(weight):
+                losses, *grad = _from_exponentials(hidden[rows], weight, targets[rows], shard.columns)
+            else:
+                losses, *grad = _from_logits(hidden[rows], weight, targets[rows], shard, smoothing, bool(gradients))
+            total += losses.where(targets[rows] != IGNORE_INDEX, 0.0).sum()
+            if gradients:
+                gradients.add(rows, *grad)
+            del grad  # before the next chunk's is allocated
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place, so a second backward pass must fail
-        for gradient in gradients:
-            if gradient is not None:
-                _passes(gradient).multiply(gradient, scale)
-        return *gradients, None, None, None
+        return *gradients.scaled(scale, _passes(gradients.hidden).multiply), None, None, None, None
+
+
+def _from_logits(
+    hidden: Tensor, weight: Tensor, targets: Tensor, shard: _Shard, smoothing: float, differentiate: bool
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the logits, which are turned into their gradient if that is wanted."""
+    passes, logits, local_targets = _passes(hidden), matmul(hidden, weight.T), targets - shard.first_id
+    on_target, spread = 1 - smoothing, smoothing / shard.vocabulary
+    lse, chosen, summed = _over_ranks(passes.statistics(logits, local_targets, shard.columns), shard)
+    if differentiate:
+        counted_lse = lse.where(targets != IGNORE_INDEX, torch.inf)
+        passes.to_gradient(logits, local_targets, shard.columns, counted_lse, on_target, spread)
+    return lse - on_target * chosen - spread * summed, logits
+
+
+def _from_exponentials(hidden: Tensor, weight: Tensor, targets: Tensor, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, and the logits' gradient as a matrix and a share for each row. It makes no pass over the matrix:
+    the product writes the softmax's numerators, and the division waits until the rows are narrow."""
+    ids = targets.clamp(min=0)[:, None]
+    chosen = (hidden[:, None] @ weight[ids].mT).flatten().float()
+    grad, totals, shifts = exponentials(hidden, weight, columns, guess=chosen)
+    grad.scatter_(1, ids, (grad.gather(1, ids) - totals[:, None]).to(grad.dtype))
+    return totals.log() + (shifts - chosen), grad, (targets != IGNORE_INDEX) / totals
+
+
+def _can_fuse(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and suits_fusing(*weight.shape) and has_kernel(weight.device)
 
 
 def _passes(hidden: Tensor) -> ModuleType:
@@ -116,9 +143,3 @@ def _over_ranks(statistics: Tensor, shard: _Shard) -> tuple[Tensor, ...]:
     dist.all_gather(gathered, statistics, group=shard.group)
     lse, chosen, summed = torch.stack(gathered, dim=1)
     return lse.logsumexp(0), chosen.sum(0), summed.sum(0)
-
-
-def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    if total is None:
-        return matmul(a, b)
-    return total.addmm_(a, b) if total.is_cuda else total.add_(matmul(a, b))

@@ -1,0 +1,79 @@
+"""Casts to float8 with one scale for each tensor, and products of the results."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlm.kernels.linear import matmul
+from vlm.kernels.products import fused_product, has_kernel
+from vlm.kernels.support import use_triton
+
+VALUES = torch.float8_e4m3fn
+GRADIENTS = torch.float8_e5m2  # they need range more than digits
+
+
+class Scaled(NamedTuple):
+    """A matrix that stands for values × scale."""
+
+    values: Tensor
+    scale: Tensor
+
+
+def quantize(x: Tensor, dtype: torch.dtype, transposed: bool, largest: Tensor | None = None) -> tuple[Scaled, Scaled]:
+    """x and, if asked for, its transpose: the hardware wants the summed dimension contiguous in both operands."""
+    if largest is None:
+        largest = x.abs().amax(1).float().amax()  # row by row first, which the compiler fuses into what produces x
+    # A power of two adds no rounding of its own.
+    exponent = (largest.clamp(min=1e-20) / torch.finfo(dtype).max).log2().ceil()
+    x8, x8_t = torch.ops.vlm.float8_cast(x.contiguous(), (-exponent).exp2(), dtype, transposed)
+    scale = exponent.exp2()
+    return Scaled(x8, scale), Scaled(x8_t, scale)
+
+
+def product(a: Scaled, b: Scaled, dtype: torch.dtype, short_sums: bool) -> Tensor:
+    """a (m, k) and b (n, k) -> (m, n). Sums over channels are short enough for the fast, narrower accumulator."""
+    if not a.values.is_cuda:  # bf16 holds float8 and the scales exactly
+        return matmul(a.values.to(dtype), b.values.to(dtype).T) * (a.scale * b.scale)
+    return torch._scaled_mm(a.values, b.values.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=short_sums)
+
+
+def add_product(total: Tensor, a: Scaled, b: Scaled) -> Tensor:
+    """total + the product of a and b."""
+    if not has_kernel(total.device):
+        return total + product(a, b, total.dtype, short_sums=True)
+    return with_epilogue("add", a, [b], [total])[0]
+
+
+def with_epilogue(epilogue: str, a: Scaled, b: list[Scaled], reads: list[Tensor]) -> list[Tensor]:
+    """As `fused_product`."""
+    scales = torch.stack([a.scale * each.scale for each in b])
+    return fused_product(epilogue, a.values, [each.values for each in b], reads, scales)
+
+
+# A block casts eighteen times, and `custom_op`'s checks would leave the GPU waiting for the host.
+torch.library.define(
+    "vlm::float8_cast", "(Tensor x, Tensor gain, ScalarType dtype, bool transposed) -> (Tensor, Tensor)"
+)
+
+
+def _cast(x: Tensor, gain: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
+    """x times one gain, or one for each row, and the same transposed (or nothing)."""
+    x8, x8_t = _blanks(x, gain, dtype, transposed)
+    if use_triton("float8", x.device, x.dtype):
+        from vlm.kernels.float8.fused import cast
+
+        cast(x, gain, x8, x8_t)
+    else:
+        x8.copy_((x.float() * gain.view(-1, 1)).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
+        x8_t.copy_(x8.T[: len(x8_t)])
+    return x8, x8_t
+
+
+torch.library.impl("vlm::float8_cast", "default", _cast)
+
+
+@torch.library.register_fake("vlm::float8_cast")
+def _blanks(x: Tensor, gain: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
+    rows, columns = x.shape
+    return x.new_empty(rows, columns, dtype=dtype), x.new_empty(columns if transposed else 0, rows, dtype=dtype)

@@ -1,0 +1,46 @@
+"""RMSNorm where a branch leaves the residual stream. Its backward pass adds the two gradients in the same sweep."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm.kernels.support import use_triton
+
+
+def fork(stream: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """(T, width) -> the stream, to be used from here on, and its norm."""
+    if not use_triton("the norm", stream.device, stream.dtype):
+        return stream, F.rms_norm(stream, gain.shape, gain, eps)
+    return _Fork.apply(stream, gain, eps)
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(stream, gain)
+        ctx.eps = eps
+        return stream.view_as(stream), F.rms_norm(stream, gain.shape, gain, eps)
+
+    @staticmethod
+    def backward(ctx: Any, stream_grad: Tensor, norm_grad: Tensor) -> tuple[Tensor | None, ...]:
+        stream, gain = ctx.saved_tensors
+        total, gain_parts = _gradients(stream, gain, stream_grad, norm_grad, ctx.eps)
+        return total, gain_parts.sum(0).to(gain.dtype) if ctx.needs_input_grad[1] else None, None
+
+
+@torch.library.custom_op("vlm::fork_backward", mutates_args=())
+def _gradients(x: Tensor, gain: Tensor, stream_grad: Tensor, norm_grad: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    from vlm.kernels.norm.fused import gradients
+
+    results = _blanks(x)
+    gradients(x.contiguous(), gain, stream_grad.contiguous(), norm_grad.contiguous(), eps, *results)
+    return results
+
+
+@_gradients.register_fake
+def _blanks(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The gain's gradient comes in parts, one from each program."""
+    programs = 2 * torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+    return x.new_empty(x.shape), x.new_empty(programs, x.shape[1], dtype=torch.float32)
