@@ -84,9 +84,11 @@ def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
         assert torch.stack(results).isfinite().all()
 
 
-def test_a_run_learns_resumes_and_chats(tmp_path):
-    settings = ["model.language=llama-tiny", "train.steps=30", "train.lr=3e-3", "data.valid_fraction=0.2"]
-    recipe = load_recipe(tiny_recipe(tmp_path), settings)
+@pytest.mark.parametrize(
+    "settings", [["model.language=llama-tiny", "train.lr=3e-3"], [FUSED, "train.precision=fp8"]], ids=["tiny", "fused"]
+)
+def test_a_run_learns_resumes_and_chats(tmp_path, settings):
+    recipe = load_recipe(tiny_recipe(tmp_path), [*settings, "train.steps=30", "data.valid_fraction=0.2"])
     train_model(recipe)
     run = train_model(recipe, ["train.steps=32", "train.allow_changes=true"]).output
     losses = metrics(run, "loss")[:, 0]

@@ -1,9 +1,10 @@
-"""The feature cache and float8 in whole runs: they do what the recipe says, or say that they do not."""
+"""The feature cache, float8 and fused blocks in whole runs: they do what the recipe says, or say that they do not."""
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import vlm.kernels.products
 from tests.support.recipes import metrics, tiny_recipe
 from tests.support.runs import train_on
 from vlm import load_recipe, train_model
@@ -37,6 +38,26 @@ def test_splitting_a_layer_does_not_take_it_out_of_float8(tmp_path):
         norms[precision] = metrics(run, "grad_norm").item()
     assert norms["fp8"] != norms["bf16"]
     assert norms["fp8"] == pytest.approx(norms["bf16"], rel=0.05)
+
+
+@pytest.mark.parametrize("layout", ["dp=2 zero=3 train.recompute=true", "pp=2"])
+def test_a_gpus_shortcuts_train_alike_on_several_ranks(tmp_path, monkeypatch, layout):
+    choose = Trainer._choose_fast_paths
+
+    def choose_as_on_hopper(trainer):
+        choose(trainer)
+        for layer in trainer.model.language.modules():
+            if hasattr(layer, "sums_in_place"):
+                layer.sums_in_place = True
+        for block in trainer.model.language.blocks.values():
+            assert block.can_fuse
+            block.fused = True
+
+    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), ["model.language.mlp_width=64", "train.token_budget=50"])
+    expected = metrics(train_on(recipe, f"output={tmp_path / 'plain'}").output, "loss", "grad_norm")
+    monkeypatch.setattr(vlm.kernels.products, "SHORTEST_SUM", 16)
+    monkeypatch.setattr(Trainer, "_choose_fast_paths", choose_as_on_hopper)
+    np.testing.assert_allclose(metrics(train_on(recipe, layout).output, "loss", "grad_norm"), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("settings", "message"), [([], "fp8 has no effect"), ([WIDE], "nothing: k_proj, v_proj.")])
