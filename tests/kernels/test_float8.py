@@ -5,7 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.kernels import relative_error
-from vlm.kernels.float8 import float8_linear
+from vlm.kernels.float8 import float8_project
+
+
+def float8_linear(x, weight):
+    """In parts, as for queries, keys and values."""
+    return torch.cat(float8_project(x, *weight.tensor_split([len(weight) // 2, len(weight) * 2 // 3])), dim=1)
 
 
 def results(linear, device, dtype, rows=256, inputs=64, outputs=96):
@@ -18,9 +23,10 @@ def results(linear, device, dtype, rows=256, inputs=64, outputs=96):
     return out, *torch.autograd.grad(out, (x, weight), grad.to(out))
 
 
-def test_products_are_exact_up_to_float8s_rounding():
-    exact = results(F.linear, "cpu", torch.float64)
-    for actual, expected in zip(results(float8_linear, "cpu", torch.float32), exact, strict=True):
+@pytest.mark.parametrize("sizes", [(), (37, 40, 24)])
+def test_products_are_exact_up_to_float8s_rounding(sizes):
+    exact = results(F.linear, "cpu", torch.float64, *sizes)
+    for actual, expected in zip(results(float8_linear, "cpu", torch.float32, *sizes), exact, strict=True):
         assert 1e-2 < relative_error(actual, expected) < 7e-2
 
 

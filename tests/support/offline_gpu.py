@@ -20,6 +20,7 @@ from vlm.kernels.float8 import fused as float8_kernels
 from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.loss import fused as loss_kernels
 from vlm.kernels.norm import fused as norm_kernels
+from vlm.kernels.rope import fused as rope_kernels
 from vlm.kernels.scan import fused as scan_kernels
 
 TOKENS = 256
@@ -46,6 +47,11 @@ def loss():
 def norm(width):
     x = empty(int(width))
     norm_kernels.gradients(x, x[0], x, x, 1e-5, x, x.float())
+
+
+def rope():
+    q, k = empty(32, 64), empty(8, 64)
+    rope_kernels.rotate_into(q, k, q, k, empty(2, 32, dtype=torch.float32), True)
 
 
 def adamw():

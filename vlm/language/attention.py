@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from vlm.config.architecture import DecoderConfig
 from vlm.kernels.attention import attention
+from vlm.kernels.rope import rotate
 from vlm.language.context import Cache, Context
 from vlm.language.parametrisation import query_scale
-from vlm.language.rope import rotate
 from vlm.parallel.initializers import normal
 from vlm.parallel.layers import Linear, Norm, side_by_side
 from vlm.parallel.tensor import TensorParallel
@@ -41,7 +41,7 @@ class Attention(nn.Module):
         q, k, v = (each.unflatten(1, (-1, self.head_width)) for each in projected)
         q, k = self.q_norm(q), self.k_norm(k)
         if context.rotation is not None:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+            q, k = rotate(q, k, context.rotation)
 
         scale, cache = self.scale, context.cache
         if cache is not None and cache.is_decoding:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with each head's two halves as the pairs."""
+"""The angles of rotary position embeddings."""
 
 import math
 from functools import cache
@@ -10,18 +10,9 @@ from vlm.config.architecture import RopeScaling
 
 
 def rotation(positions: Tensor, head_width: int, theta: float, scaling: RopeScaling | None) -> Tensor:
-    """(T,) -> (T, 2, 1, head_width): each channel's share of itself and of its partner, in fp32."""
-    angles = positions[:, None, None].float() * _frequencies(head_width, theta, scaling, positions.device)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)], dim=1)
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """x: (T, heads, head_width)."""
-    cos, sin = rotation.unbind(1)
-    exact = x.to(torch.promote_types(x.dtype, cos.dtype))
-    partners = exact.unflatten(-1, (2, -1)).flip(-2).flatten(-2)  # compiles to plain loads, which a cat does not
-    return (exact * cos + partners * sin).to(x.dtype)
+    """(T,) -> (T, 2, head_width / 2): the cosine and the sine for each pair of channels, in fp32."""
+    angles = positions[:, None].float() * _frequencies(head_width, theta, scaling, positions.device)
+    return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
 @cache

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm.kernels.float8 import float8_linear
+from vlm.kernels.float8 import float8_project
 from vlm.kernels.linear import linear
 from vlm.kernels.projections import project
 from vlm.parallel.initializers import Init, ones, uniform, zeros
@@ -93,7 +93,7 @@ class Linear(Layer):
     def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = local(self.weight) if self.split else self.tp.fan_out(local(self.weight))
         if self.float8 or self.sums_in_place:
-            y = float8_linear(x, weight) if self.float8 else project(x, weight)[0]
+            (y,) = (float8_project if self.float8 else project)(x, weight)
             y = y if bias is None else y + bias
         else:
             y = linear(x, weight, bias)
@@ -109,9 +109,11 @@ class Linear(Layer):
 
 def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     """The outputs of column-parallel layers that all read x."""
-    if not all(each.is_plain and each.sums_in_place for each in layers):
-        return tuple(each(x) for each in layers)
-    return project(x, *(local(each.weight) for each in layers))
+    if all(each.is_plain and each.sums_in_place for each in layers):
+        return project(x, *(local(each.weight) for each in layers))
+    if all(each.is_plain and each.float8 for each in layers):
+        return float8_project(x, *(local(each.weight) for each in layers))
+    return tuple(each(x) for each in layers)
 
 
 class Norm(Layer):

@@ -1,4 +1,4 @@
-"""A linear layer and an MLP whose matrix products, forward and backward, run in float8."""
+"""Linear layers and an MLP whose matrix products, forward and backward, run in float8."""
 
 from typing import Any
 
@@ -11,14 +11,13 @@ from vlm.kernels.float8.casts import GRADIENTS, VALUES, Scaled, add_product, pro
 ALIGNMENT = 16  # of every dimension of a float8 product
 
 
-def float8_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x (..., in) and weight (out, in) -> (..., out). A CPU rounds alike, but multiplies in x's type."""
-    rows = x.flatten(0, -2)
-    if all(size % ALIGNMENT == 0 for size in (*rows.shape, weight.shape[0])):
-        out = _Float8Linear.apply(rows, weight)
-    else:
-        out = _Float8Linear.apply(_aligned(rows), _aligned(weight))[: rows.shape[0], : weight.shape[0]]
-    return out.unflatten(0, x.shape[:-1])
+def float8_project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """x (T, in) and weights (out, in) -> a (T, out) for each. A CPU rounds alike, but multiplies in x's type."""
+    sizes = [weight.shape[0] for weight in weights]
+    if all(size % ALIGNMENT == 0 for size in (*x.shape, *sizes)):
+        return _Float8Project.apply(x, torch.cat(weights) if len(weights) > 1 else weights[0], sizes)
+    outputs = float8_project(_aligned(x), *(_aligned(weight) for weight in weights))
+    return tuple(out[: x.shape[0], :size] for out, size in zip(outputs, sizes, strict=True))
 
 
 def float8_swiglu_onto(stream: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -26,22 +25,25 @@ def float8_swiglu_onto(stream: Tensor, x: Tensor, gate: Tensor, up: Tensor, down
     return _Float8SwiGLU.apply(stream, x, gate, up, down)
 
 
-class _Float8Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        x8, x8_t = quantize(x, VALUES, transposed=weight.requires_grad)
-        weight8, weight8_t = quantize(weight, VALUES, transposed=x.requires_grad)
-        ctx.save_for_backward(*x8_t, *weight8_t)
-        return product(x8, weight8, x.dtype, short_sums=True)
+class _Float8Project(torch.autograd.Function):
+    """The outputs' gradients are cast side by side, so that backward needs two products however many there are."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+        x8, x8_t = quantize(x, VALUES, transposed=weight.requires_grad)
+        (values, scale), weight8_t = quantize(weight, VALUES, transposed=x.requires_grad)
+        ctx.save_for_backward(*x8_t, *weight8_t)
+        return tuple(product(x8, Scaled(rows, scale), x.dtype, short_sums=True) for rows in values.split(sizes))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x8_t, weight8_t = _paired(ctx.saved_tensors)
-        wants_x, wants_weight = ctx.needs_input_grad
-        grad8, grad8_t = quantize(grad, GRADIENTS, transposed=wants_weight)
+        wants_x, wants_weight, _ = ctx.needs_input_grad
+        grad8, grad8_t = quantize(grads, GRADIENTS, transposed=wants_weight)
         return (
-            product(grad8, weight8_t, grad.dtype, short_sums=True) if wants_x else None,
-            product(grad8_t, x8_t, grad.dtype, short_sums=False) if wants_weight else None,
+            product(grad8, weight8_t, grads[0].dtype, short_sums=True) if wants_x else None,
+            product(grad8_t, x8_t, grads[0].dtype, short_sums=False) if wants_weight else None,
+            None,
         )
 
 

@@ -1,5 +1,8 @@
 """Casts to float8 with one scale for each tensor, and products of the results."""
 
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -20,13 +23,16 @@ class Scaled(NamedTuple):
     scale: Tensor
 
 
-def quantize(x: Tensor, dtype: torch.dtype, transposed: bool, largest: Tensor | None = None) -> tuple[Scaled, Scaled]:
-    """x and, if asked for, its transpose: the hardware wants the summed dimension contiguous in both operands."""
+def quantize(
+    x: Tensor | Sequence[Tensor], dtype: torch.dtype, transposed: bool, largest: Tensor | None = None
+) -> tuple[Scaled, Scaled]:
+    """x, or several side by side, and if asked for the transpose: a product wants the summed dimension contiguous."""
+    parts = [x] if isinstance(x, Tensor) else x
     if largest is None:
-        largest = x.abs().amax(1).float().amax()  # row by row first, which the compiler fuses into what produces x
-    # A power of two adds no rounding of its own.
-    exponent = (largest.clamp(min=1e-20) / torch.finfo(dtype).max).log2().ceil()
-    x8, x8_t = torch.ops.vlm.float8_cast(x.contiguous(), (-exponent).exp2(), dtype, transposed)
+        # Row by row first, which the compiler fuses into whatever produces a part.
+        largest = reduce(torch.maximum, [part.abs().amax(1).float().amax() for part in parts])
+    exponent = (largest.clamp(min=1e-20) / torch.finfo(dtype).max).log2().ceil()  # a power of two adds no rounding
+    x8, x8_t = torch.ops.vlm.float8_cast([part.contiguous() for part in parts], (-exponent).exp2(), dtype, transposed)
     scale = exponent.exp2()
     return Scaled(x8, scale), Scaled(x8_t, scale)
 
@@ -51,29 +57,31 @@ def with_epilogue(epilogue: str, a: Scaled, b: list[Scaled], reads: list[Tensor]
     return fused_product(epilogue, a.values, [each.values for each in b], reads, scales)
 
 
-# A block casts eighteen times, and `custom_op`'s checks would leave the GPU waiting for the host.
+# A block casts a dozen times, and `custom_op`'s checks would leave the GPU waiting for the host.
 torch.library.define(
-    "vlm::float8_cast", "(Tensor x, Tensor gain, ScalarType dtype, bool transposed) -> (Tensor, Tensor)"
+    "vlm::float8_cast", "(Tensor[] parts, Tensor gain, ScalarType dtype, bool transposed) -> (Tensor, Tensor)"
 )
 
 
-def _cast(x: Tensor, gain: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
-    """x times one gain, or one for each row, and the same transposed (or nothing)."""
-    x8, x8_t = _blanks(x, gain, dtype, transposed)
-    if use_triton("float8", x.device, x.dtype):
-        from vlm.kernels.float8.fused import cast
+def _cast(parts: list[Tensor], gain: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
+    """The parts times one gain, or one for each row, and the same transposed (or nothing)."""
+    whole, whole_t = _blanks(parts, gain, dtype, transposed)
+    for x, end in zip(parts, accumulate(part.shape[1] for part in parts), strict=True):
+        x8, x8_t = whole[:, end - x.shape[1] : end], whole_t[end - x.shape[1] : end]
+        if use_triton("float8", x.device, x.dtype):
+            from vlm.kernels.float8.fused import cast
 
-        cast(x, gain, x8, x8_t)
-    else:
-        x8.copy_((x.float() * gain.view(-1, 1)).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
-        x8_t.copy_(x8.T[: len(x8_t)])
-    return x8, x8_t
+            cast(x, gain, x8, x8_t)
+        else:
+            x8.copy_((x.float() * gain.view(-1, 1)).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
+            x8_t.copy_(x8.T[: len(x8_t)])
+    return whole, whole_t
 
 
 torch.library.impl("vlm::float8_cast", "default", _cast)
 
 
 @torch.library.register_fake("vlm::float8_cast")
-def _blanks(x: Tensor, gain: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
-    rows, columns = x.shape
+def _blanks(parts: list[Tensor], gain: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[Tensor, Tensor]:
+    x, rows, columns = parts[0], parts[0].shape[0], sum(part.shape[1] for part in parts)
     return x.new_empty(rows, columns, dtype=dtype), x.new_empty(columns if transposed else 0, rows, dtype=dtype)

@@ -12,12 +12,12 @@ def cast(x: Tensor, gain: Tensor, x8: Tensor, x8_t: Tensor) -> None:
     """Writes x * gain to `x8`, and transposed to `x8_t` unless that is empty. The conversion saturates."""
     rows, columns = x.shape
     grid = (triton.cdiv(rows, ROWS) * triton.cdiv(columns, COLUMNS),)
-    _cast[grid](x, gain, x8, x8_t, rows, columns, ROWS, COLUMNS, BY_ROW=gain.dim() > 0, TRANSPOSED=len(x8_t) > 0)
+    _cast[grid](x, gain, x8, x8_t, rows, columns, x8.stride(0), ROWS, COLUMNS, gain.dim() > 0, len(x8_t) > 0)
 
 
 @triton.jit
 def _cast(
-    X, Gain, X8, X8T, rows, columns,
+    X, Gain, X8, X8T, rows, columns, stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BY_ROW: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     tile, across = tl.program_id(0), tl.cdiv(columns, COLUMNS)
@@ -27,6 +27,6 @@ def _cast(
     x = tl.load(X + row * columns + column, mask=inside).to(tl.float32)
     gain = tl.load(Gain + row, mask=row < rows) if BY_ROW else tl.load(Gain)
     x8 = (x * gain).to(X8.dtype.element_ty)
-    tl.store(X8 + row * columns + column, x8, mask=inside)
+    tl.store(X8 + row * stride + column, x8, mask=inside)
     if TRANSPOSED:
         tl.store(X8T + column * rows + row, x8, mask=inside)

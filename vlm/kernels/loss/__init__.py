@@ -116,7 +116,8 @@ def _from_exponentials(hidden: Tensor, weight: Tensor, targets: Tensor, columns:
 
 
 def _can_fuse(weight: Tensor) -> bool:
-    return weight.dtype == torch.bfloat16 and suits_fusing(*weight.shape) and has_kernel(weight.device)
+    is_aligned = weight.is_contiguous() and weight.data_ptr() % 16 == 0  # not a given in DeepSpeed's flat buffers
+    return is_aligned and weight.dtype == torch.bfloat16 and suits_fusing(*weight.shape) and has_kernel(weight.device)
 
 
 def _passes(hidden: Tensor) -> ModuleType:

@@ -64,9 +64,8 @@ class InFloat8(Gradients):
 
     def add(self, rows: slice, grad: Tensor, shares: Tensor | None = None) -> None:
         scale = grad.new_full((), FLOAT8_SCALE, dtype=torch.float32)
-        casts = torch.ops.vlm.float8_cast(
-            grad, (1 if shares is None else shares) / scale, GRADIENTS, self.weight.requires_grad
-        )
+        gain = (1 if shares is None else shares) / scale
+        casts = torch.ops.vlm.float8_cast([grad], gain, GRADIENTS, self.weight.requires_grad)
         grad8, grad8_t = (Scaled(values, scale) for values in casts)
         if self.for_hidden is not None:
             self.for_hidden[rows] = product(grad8, self._weight_t, grad.dtype, short_sums=False)

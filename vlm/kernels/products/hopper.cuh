@@ -28,13 +28,15 @@ void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// Starts copying the box at (row, column) of a matrix. What lies outside the matrix reads as zero.
+// Starts copying the box at (row, column) of a matrix, and keeps it in cache. Outside the matrix, it reads zeros.
 void load_box(Address to, const TensorMap& map, int row, int column, Barrier landed) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(landed.at) : "memory");
+  constexpr unsigned long long EVICT_LAST = 0x14F0000000000000;
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(landed.at), "l"(EVICT_LAST) : "memory");
 }
 
-// The same, to this address and barrier in both blocks of the cluster.
+// Copies a box to this address and barrier in both blocks of the cluster.
 void load_box_for_both(Address to, const TensorMap& map, int row, int column, Barrier landed) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%2, %3}], [%4], %5;"
