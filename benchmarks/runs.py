@@ -2,8 +2,9 @@
 
 python -m benchmarks.runs jpeg
     vlm-1b from JPEG files on disk, to compare with its row in results.json. Needs a GPU.
-python -m benchmarks.runs quality TEXT [key=value ...]
-    The same 300 steps on a text file in bf16 and float8, with fp32 and bf16 state. Exits with 1 if a loss is off by 1%.
+python -m benchmarks.runs quality TEXT [key=value ...] [--seeds 4]
+    The same 300 steps on a text file in bf16 and float8, with fp32 and bf16 state.
+    Exits with 1 if a final loss is off by 1%, on average over the seeds.
 """
 
 import argparse
@@ -95,20 +96,34 @@ def jpeg(folder: Path) -> None:
     print(f"vlm-1b from JPEG files: {tokens / seconds:,.0f} tokens/s; by step", [row["seconds"] for row in timed])
 
 
-def quality(folder: Path, text: Path, overrides: list[str]) -> None:
+def final_losses(folder: Path, text: Path, seed: int, overrides: list[str]) -> dict[str, float]:
     """The runs differ in precision alone: they start from the same weights and see the same samples."""
     data = {"train": str(text.resolve()), "max_length": 512}
-    train = {"steps": QUALITY_STEPS, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30}
-    runs, finals = {}, []
-    with ExitStack() as running:
+    train = {"steps": QUALITY_STEPS, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30, "seed": seed}
+    with TemporaryDirectory(dir=folder) as scratch, ExitStack() as running:
+        runs = {}
         for name, keys in QUALITY_SETTINGS.items():
             recipe = Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys)
-            runs[name] = running.enter_context(training(recipe, folder / name, *overrides))
-        for name, process in runs.items():
-            losses = [row["loss"] for row in follow(process, folder / name, QUALITY_STEPS, patience=1)]
-            finals.append(mean(losses[-FINAL_STEPS:]))
-            print(f"{name}: from {losses[0]:.4f} to {finals[-1]:.4f} ({finals[-1] / finals[0] - 1:+.2%})")
-    raise SystemExit(any(abs(final / finals[0] - 1) > QUALITY_TOLERANCE for final in finals))
+            runs[name] = running.enter_context(training(recipe, Path(scratch, name), *overrides))
+        rows = {name: follow(run, Path(scratch, name), QUALITY_STEPS, patience=1) for name, run in runs.items()}
+    return {name: mean(row["loss"] for row in rows[name][-FINAL_STEPS:]) for name in rows}
+
+
+def keeps_quality(seeds: list[dict[str, float]]) -> bool:
+    """Judges the mean over seeds, since training amplifies any rounding, and single runs scatter either way."""
+    baseline, *others = QUALITY_SETTINGS
+    changes = {name: [losses[name] / losses[baseline] - 1 for losses in seeds] for name in others}
+    for name, each in changes.items():
+        print(f"{name}: {mean(each):+.2%} on average, from {min(each):+.2%} to {max(each):+.2%}")
+    return all(abs(mean(each)) <= QUALITY_TOLERANCE for each in changes.values())
+
+
+def quality(folder: Path, text: Path, seeds: int, overrides: list[str]) -> None:
+    results = []
+    for seed in range(seeds):
+        results.append(final_losses(folder, text, seed, overrides))
+        print(f"Seed {seed}:", "; ".join(f"{name} {loss:.4f}" for name, loss in results[-1].items()), flush=True)
+    raise SystemExit(not keeps_quality(results))
 
 
 if __name__ == "__main__":
@@ -118,8 +133,10 @@ if __name__ == "__main__":
     losses = checks.add_parser("quality")
     losses.add_argument("text", type=Path)
     losses.add_argument("overrides", nargs="*", metavar="key=value")
+    losses.add_argument("--seeds", type=int, default=4)
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        jpeg(Path(scratch)) if arguments.check == "jpeg" else quality(
-            Path(scratch), arguments.text, arguments.overrides
-        )
+        if arguments.check == "jpeg":
+            jpeg(Path(scratch))
+        else:
+            quality(Path(scratch), arguments.text, arguments.seeds, arguments.overrides)
