@@ -204,7 +204,7 @@ class TrainSection(Section):
     label_smoothing: Fraction = 0.0
     """Of the training loss."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
-    """auto is bf16 on a GPU that has it, else fp32. fp8 is bf16 with float8 products in the decoder's blocks."""
+    """auto is bf16 on a GPU that has it, else fp32. fp8 is bf16 with most of the decoder's products in float8."""
     optimizer_state: Literal["fp32", "bf16"] = "fp32"
     """bf16 keeps weights, gradients and moments in bf16 and rounds stochastically: 8 bytes a parameter, not 18."""
     share_prefix: bool = True
