@@ -124,7 +124,7 @@ def test_scoring_needs_no_second_model_and_no_new_graph(tmp_path, case):
 
 def test_a_step_survives_running_out_of_memory(tmp_path):
     settings = ["model.language=llama-tiny", "data.max_length=512", "train.batch_size=256", "train.compile=false"]
-    data = ["data.train=random", "train.token_budget=131072", "train.steps=2"]
+    data = ["data.train=random", "train.token_budget=131072", "train.recompute=false", "train.steps=2"]
     recipe = load_recipe(tiny_recipe(tmp_path, "llama"), settings + data)
     expected = metrics(train_model(recipe).output, "loss", "grad_norm")
     torch.cuda.empty_cache()

@@ -24,8 +24,8 @@ NEEDS_LESS = (
 def device_of(device: torch.device, ranks: int) -> Device:
     """As it is now. The ranks on a CPU share its memory."""
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return Device("cuda", not triton_lacks(device), free)
+        (free, total), share = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
+        return Device("cuda", not triton_lacks(device), min(free + torch.cuda.memory_reserved(device), share * total))
     return Device("cpu", False, host_memory() / ranks)
 
 
