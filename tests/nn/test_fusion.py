@@ -7,11 +7,12 @@ import vlm.kernels.gemm
 from tests.support.compare import assert_same_tensors
 from tests.support.models import randomized, text_example
 from vlm.data.packing import Group, pack
+from vlm.kernels.four_bit import quantize
 from vlm.models.config import ModelConfig
 from vlm.models.language import parse_decoder
 from vlm.models.model import Model
 from vlm.nn.block import Residual
-from vlm.nn.fusion import Float8SwiGLU, FusedProjection, FusedSwiGLU, fuse
+from vlm.nn.fusion import AdaptedProjection, AdaptedSwiGLU, Float8SwiGLU, FusedProjection, FusedSwiGLU, fuse
 from vlm.nn.linear import Linear
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.schema import Lora
@@ -27,7 +28,9 @@ def narrow_blocks_fuse(monkeypatch):
 
 
 def build(lora=None, **changes):
-    return Model(ModelConfig(language=parse_decoder(SHAPE | changes)), lora=lora)
+    model = Model(ModelConfig(language=parse_decoder(SHAPE | changes)), lora=lora)
+    model.freeze([])
+    return model
 
 
 def kinds(model):
@@ -35,6 +38,10 @@ def kinds(model):
     for block in model.blocks():
         fuse(block)
     return {(type(block.around_mixer), type(block.around_mlp)) for block in model.blocks()}
+
+
+def trained_gradients(model):
+    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
 
 
 def gradients(fused, float8=False, frozen=False, recompute=False, compiled=False):
@@ -53,7 +60,7 @@ def gradients(fused, float8=False, frozen=False, recompute=False, compiled=False
         model(batch).backward()
     with torch.no_grad():
         loss = model(BATCHES[0])
-    return {"loss": loss} | {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    return {"loss": loss} | trained_gradients(model)
 
 
 @pytest.mark.parametrize("float8", [False, True])
@@ -63,22 +70,53 @@ def test_fusing_keeps_the_loss_and_the_gradients(float8, options):
     assert_same_tensors(gradients(True, float8, **options), expected, 0.1 if float8 else 1e-5)
 
 
+def adapter_gradients(form, fused, compiled=False):
+    model = randomized(build(Lora(rank=3))).to(torch.bfloat16 if form == "float8" else torch.float32)
+    for layer in model.language.blocks.modules():
+        if isinstance(layer, Linear):
+            layer.float8 = form == "float8"
+            if form == "nf4":
+                packed = quantize(layer.weight.detach(), torch.device("cpu"))
+                layer.quantize("nf4")
+                layer.packed = torch.nn.Parameter(packed, requires_grad=False)
+    if fused:
+        assert kinds(model) == {(AdaptedProjection, AdaptedSwiGLU)}
+    if compiled:
+        model.set_recomputation(True)
+        compile_blocks(model, "aot_eager")
+    model(BATCHES[0]).backward()
+    with torch.no_grad():
+        loss = model(BATCHES[0])
+    return {"loss": loss} | trained_gradients(model)
+
+
+@pytest.mark.parametrize(("form", "compiled"), [("plain", False), ("float8", True), ("nf4", True)])
+def test_fused_adapters_keep_the_loss_and_the_gradients(form, compiled):
+    expected = adapter_gradients(form, fused=False)
+    assert_same_tensors(adapter_gradients(form, True, compiled), expected, 0.15 if form == "float8" else 1e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "mixer", "mlp"),
     [
-        ({"lora": Lora(rank=2)}, Residual, Residual),
+        ({"lora": Lora(rank=2)}, AdaptedProjection, AdaptedSwiGLU),
+        ({"lora": Lora(rank=2), "qkv_bias": True, "out_bias": True, "mlp_bias": True}, Residual, Residual),
         ({"lora": Lora(rank=2, targets=["up_proj"])}, FusedProjection, Residual),
         ({"mlp_bias": True}, FusedProjection, Residual),
         ({"out_bias": True}, Residual, FusedSwiGLU),
         ({"activation": "relu2"}, FusedProjection, Residual),
-        ({"norm": "layer"}, Residual, Residual),
-        ({"centred_gains": True}, Residual, Residual),
+        ({"norm": "layer"}, FusedProjection, FusedSwiGLU),
+        ({"centred_gains": True}, FusedProjection, FusedSwiGLU),
         ({"residual_in_fp32": True}, Residual, Residual),
         ({"mup": True}, Residual, Residual),
         ({"mlp_width": 40}, FusedProjection, Residual),
         ({"mlp_width": 0}, FusedProjection, Residual),
         ({"pattern": "m"}, FusedProjection, FusedSwiGLU),
-        ({"family": "dragon", "pattern": "gT", "centred_gains": False, "activation": "swiglu"}, Residual, Residual),
+        (
+            {"family": "dragon", "pattern": "gT", "centred_gains": False, "activation": "swiglu"},
+            FusedProjection,
+            FusedSwiGLU,
+        ),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
@@ -87,10 +125,10 @@ def test_a_branch_is_fused_only_where_that_computes_the_same(changes, mixer, mlp
     assert kinds(fused) == {(mixer, mlp)}
     for model in (plain, fused):
         model(BATCHES[0]).backward()
-    assert_same_tensors(*({name: each.grad for name, each in m.named_parameters()} for m in (fused, plain)), 1e-5)
+    assert_same_tensors(trained_gradients(fused), trained_gradients(plain), 1e-5)
 
 
-@pytest.mark.parametrize("path", ["mlp", "mlp.up_proj", "mlp_norm"])
+@pytest.mark.parametrize("path", ["mlp", "mlp.up_proj"])
 def test_a_layer_of_a_new_kind_is_left_alone(path):
     model = build()
     for block in model.blocks():

@@ -35,6 +35,9 @@ CASES = {  # the kind of recipe, its settings, and how far a gradient may be off
     "fused, bf16 state": ("vlm", [FUSED, "train.optimizer_state=bf16", "train.recompute=true"], 0.03),
     "fused fp8": ("llama", [FUSED, "train.precision=fp8"], 0.2),
     "fused fp8, frozen": ("vlm", [FUSED, "train.precision=fp8", "train.freeze=[vision, language]"], 0.2),
+    "fused lora": ("vlm", [FUSED, "train.lora={rank: 16}"], 0.03),
+    "fused lora, recomputed": ("llama", [FUSED, "train.lora={rank: 4}", "train.recompute=true"], 0.03),
+    "fused lora, fp8": ("llama", [FUSED, "train.lora={rank: 16}", "train.precision=fp8"], 0.2),
     "gpt2": ("gpt2", ["model.language=gpt2-tiny"], 0.03),
     "mamba": ("mamba", ["model.language=mamba-tiny"], 0.03),
     "fp32 offloaded": ("llama", ["train.precision=fp32", "parallel.offload=true", "train.compile=false"], 1e-4),
@@ -69,7 +72,7 @@ def test_gradients_match_the_cpus(tmp_path, case):
         assert trainer.engine.update(1, 1.0).isfinite()
 
 
-@pytest.mark.parametrize("case", ["bf16 state", "fused", "fused fp8"])
+@pytest.mark.parametrize("case", ["bf16 state", "fused", "fused fp8", "fused lora, fp8"])
 def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
     job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), CASES[case][1]))
     with joined(job.recipe.parallel) as world:

@@ -55,6 +55,12 @@ def dequantize(packed: Tensor, shape: list[int], kind: str, dtype: torch.dtype) 
     return dequantize_4bit(codes, state).flatten()[: math.prod(shape)].view(shape)
 
 
+@torch.library.custom_op("vlm::dequantize_for", mutates_args=())
+def dequantize_for(x: Tensor, packed: Tensor, shape: list[int], kind: str) -> Tensor:
+    """For a product with x. The compiler can so neither unpack it early nor keep it for another product."""
+    return dequantize(packed, shape, kind, x.dtype)
+
+
 @torch.library.custom_op("vlm::four_bit_linear", mutates_args=())
 def four_bit_linear(x: Tensor, packed: Tensor, shape: list[int], kind: str) -> Tensor:
     """(..., in) × (out, in) -> (..., out). It is opaque to the compiler, which might keep the unpacked matrix."""
@@ -99,3 +105,4 @@ four_bit_linear.register_autograd(_backward, setup_context=_keep)
 four_bit_linear.register_fake(lambda x, packed, shape, kind: x.new_empty(*x.shape[:-1], shape[0]))
 _input_gradient.register_fake(lambda grad, packed, shape, kind: grad.new_empty(*grad.shape[:-1], shape[1]))
 dequantize.register_fake(lambda packed, shape, kind, dtype: packed.new_empty(shape, dtype=dtype))
+dequantize_for.register_fake(lambda x, packed, shape, kind: x.new_empty(shape))

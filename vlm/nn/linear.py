@@ -8,6 +8,7 @@ from torch import Tensor
 from vlm.kernels.float8 import float8_project
 from vlm.kernels.four_bit import Kind, four_bit_linear, packed_bytes
 from vlm.kernels.linear import linear
+from vlm.kernels.lora import Adapted, Form, adapted_project
 from vlm.kernels.projections import project
 from vlm.nn.parameters import Init, Layer, Rate, Spec, local, uniform, zeros
 from vlm.parallel.tensor import ALONE, TensorParallel
@@ -46,6 +47,7 @@ class Linear(Layer):
         self.multiplier = 1.0  # of the product, adapters included, but not of the bias
         self.float8 = False
         self.sums_in_place = False  # whether gradients are added up inside their products
+        self.fuses_adapter = False  # whether its term joins the weight's own sums
         self.lora_scale: float | None = None
         self.four_bit: Kind | None = None
         dimension = {"outputs": 0, "inputs": 1, None: None}[split]
@@ -65,6 +67,22 @@ class Linear(Layer):
     def is_plain(self) -> bool:
         """Whether the layer is nothing but a product with its weight."""
         return type(self) is Linear and self.specs.keys() == {"weight"} and self.multiplier == 1
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether the layer is nothing but a weight, a LoRA adapter and perhaps a bias."""
+        own = self.specs.keys() - {"weight", "packed", "bias"}
+        return type(self) is Linear and own == {"lora_a", "lora_b"} and self.multiplier == 1
+
+    @property
+    def form(self) -> Form:
+        return self.four_bit or ("float8" if self.float8 else "plain")
+
+    @property
+    def adapted(self) -> Adapted:
+        assert self.lora_scale is not None
+        weight = local(self.packed if self.four_bit else self.weight)
+        return Adapted(weight, local(self.lora_a), local(self.lora_b) * self.lora_scale)
 
     def adapt(self, rank: int, scale: float) -> None:
         """Adds a LoRA adapter. The factor that touches the split dimension is split with it."""
@@ -103,10 +121,11 @@ class Linear(Layer):
         """This rank's share of the result, before any communication."""
         if self.multiplier == 1:
             return self._unscaled(x, bias)
-        y = self._unscaled(x, None) * self.multiplier
-        return y if bias is None else y + bias
+        return _biased(self._unscaled(x, None) * self.multiplier, bias)
 
     def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.fuses_adapter:
+            return _biased(*adapted_project(self.form, x, [self.adapted]), bias)
         y = self._without_adapter(x, bias)
         if self.lora_scale is None:
             return y
@@ -127,7 +146,7 @@ class Linear(Layer):
             if not (self.float8 or self.sums_in_place):
                 return linear(x, weight, bias)
             (y,) = (float8_project if self.float8 else project)(x, weight)
-        return y if bias is None else y + bias
+        return _biased(y, bias)
 
 
 def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
@@ -136,4 +155,11 @@ def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
         return project(x, *(local(each.weight) for each in layers))
     if all(each.is_plain and each.float8 for each in layers):
         return float8_project(x, *(local(each.weight) for each in layers))
+    if all(each.fuses_adapter and each.form == layers[0].form for each in layers):
+        outputs = adapted_project(layers[0].form, x, [each.adapted for each in layers])
+        return tuple(_biased(y, each.bias) for y, each in zip(outputs, layers, strict=True))
     return tuple(each(x) for each in layers)
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + local(bias)

@@ -20,14 +20,21 @@ SHORTEST_SUM = 1024  # below it, the products are over too soon to hide an epilo
 
 
 def fused_gemm(
-    epilogue: str, a: Tensor, b: Sequence[Tensor], reads: Sequence[Tensor] = (), scales: Tensor | None = None
+    epilogue: str,
+    a: Tensor,
+    b: Sequence[Tensor],
+    reads: Sequence[Tensor] = (),
+    scales: Tensor | None = None,
+    low_rank: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """What the epilogue makes of a (m, k) times each b (n, k), and of the (m, n) `reads`. It records no gradient.
 
     Float8 operands come with `scales`, a power of two for each product. The results are then bf16, and one more
     follows them: the largest magnitude in each.
+
+    `low_rank` is a second a (m, r) and a second (n, r) for each b, whose products join the sums before any scale.
     """
-    return torch.ops.vlm.fused_gemm(epilogue, a, list(b), list(reads), scales)
+    return torch.ops.vlm.fused_gemm(epilogue, a, list(b), list(reads), scales, list(low_rank))
 
 
 def exponentials(hidden: Tensor, weight: Tensor, columns: int, guess: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,28 +74,36 @@ def _builds_for(device: torch.device) -> bool:
 
 
 torch.library.define(
-    "vlm::fused_gemm", "(str epilogue, Tensor a, Tensor[] b, Tensor[] reads, Tensor? scales) -> Tensor[]"
+    "vlm::fused_gemm",
+    "(str epilogue, Tensor a, Tensor[] b, Tensor[] reads, Tensor? scales, Tensor[] low_rank) -> Tensor[]",
 )
 
 
 @torch.library.register_fake("vlm::fused_gemm")
-def _blanks(epilogue: str, a: Tensor, b: list[Tensor], reads: list[Tensor], scales: Tensor | None) -> list[Tensor]:
+def _blanks(
+    epilogue: str, a: Tensor, b: list[Tensor], reads: list[Tensor], scales: Tensor | None, low_rank: list[Tensor]
+) -> list[Tensor]:
     count, dtype = EPILOGUES[epilogue].writes, a.dtype if scales is None else torch.bfloat16
     results = [a.new_empty(a.shape[0], b[0].shape[0], dtype=dtype) for _ in range(count)]
     return results if scales is None else [*results, scales.new_zeros(count)]
 
 
-def _run(epilogue: str, a: Tensor, b: list[Tensor], reads: list[Tensor], scales: Tensor | None) -> list[Tensor]:
+def _run(
+    epilogue: str, a: Tensor, b: list[Tensor], reads: list[Tensor], scales: Tensor | None, low_rank: list[Tensor]
+) -> list[Tensor]:
     if has_kernel(a.device):
         from vlm.kernels.gemm import launch
 
-        results = _blanks(epilogue, a, b, reads, scales)
-        launch.with_epilogue(epilogue, a.contiguous(), b, [each.contiguous() for each in reads], scales, results)
+        results, reads = _blanks(epilogue, a, b, reads, scales, low_rank), [each.contiguous() for each in reads]
+        launch.with_epilogue(epilogue, a.contiguous(), b, reads, scales, low_rank, results)
         return results
+    dtype = a.dtype if scales is None else torch.bfloat16
+    products = [matmul(a.to(dtype), each.to(dtype).T) for each in b]
+    for product, each in zip(products, low_rank[1:], strict=False):
+        product += matmul(low_rank[0], each.T)
     if scales is None:
-        return list(EPILOGUES[epilogue].apply(*(matmul(a, each.T) for each in b), *reads))
-    products = [matmul(a.bfloat16(), each.bfloat16().T) * scale for each, scale in zip(b, scales, strict=True)]
-    results = list(EPILOGUES[epilogue].apply(*products, *reads))
+        return list(EPILOGUES[epilogue].apply(*products, *reads))
+    results = list(EPILOGUES[epilogue].apply(*map(torch.mul, products, scales), *reads))
     return [*results, torch.stack([each.abs().amax() for each in results]).float()]
 
 

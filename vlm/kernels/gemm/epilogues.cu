@@ -11,6 +11,8 @@ struct Tensors {
 
 float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
+void keep(const float* in, float* out) { out[0] = in[0]; }
+
 void add(const float* in, float* out) { out[0] = in[0] + in[1]; }
 
 void swiglu(const float* in, float* out) {

@@ -56,16 +56,18 @@ unsigned long long describe(Address at, unsigned box_bytes) {
                   "%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define SUM_NAMES "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
                   "%120, %121, %122, %123, %124, %125, %126, %127}"
-#if FLOAT8
-#define WGMMA "m64n256k32.f32." A_TYPE "." B_TYPE " " SUM_NAMES ", %128, %129, add, 1, 1;"
-#else
-#define WGMMA "m64n256k16.f32.bf16.bf16 " SUM_NAMES ", %128, %129, add, 1, 1, 0, %131;"
-#endif
+#define WGMMA(shape_and_types, last) \
+  "{ .reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned." shape_and_types " " SUM_NAMES \
+  ", %128, %129, add, 1, 1" last "; }"
 
 // Four warps start on sums (64, 256) = a (64, 32 bytes) times b (256, 32 bytes), plus the old sums if they `add`.
+template <bool IN_FLOAT8, bool TRANSPOSED>
 void start_product(float (&sums)[128], unsigned long long a, unsigned long long b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned." WGMMA "}"
-               : SUMS : "l"(a), "l"(b), "r"((int)add), "n"(B_TRANSPOSED));
+  if constexpr (IN_FLOAT8)
+    asm volatile(WGMMA("m64n256k32.f32." A_TYPE "." B_TYPE, "") : SUMS : "l"(a), "l"(b), "r"((int)add));
+  else
+    asm volatile(WGMMA("m64n256k16.f32.bf16.bf16", ", 0, %131")
+                 : SUMS : "l"(a), "l"(b), "r"((int)add), "n"((int)TRANSPOSED));
 }
 
 void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

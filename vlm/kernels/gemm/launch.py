@@ -1,10 +1,12 @@
 """Builds the kernel for each use, which takes a second, and hands it its `Problem`."""
 
 import struct
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.kernels.gemm.nvrtc import Kernel, build, tensor_map
@@ -12,14 +14,21 @@ from vlm.kernels.gemm.reference import EPILOGUES
 
 THREADS, SHARED_BYTES, TILE_COLUMNS = 384, 212 * 1024, 256
 TYPES = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
-PROBLEM = struct.Struct("384s 3i 14Q")  # the tensor maps, m, n and k, and room for `Tensors`
+PROBLEM = struct.Struct("384s 384s 4i 14Q")  # two sets of tensor maps, m, n, k and the rank, and room for `Tensors`
+SLICE, SLICES_IN_A_BOX = 16, 4
 
 
 def with_epilogue(
-    epilogue: str, a: Tensor, b: list[Tensor], reads: list[Tensor], scales: Tensor | None, results: list[Tensor]
+    epilogue: str,
+    a: Tensor,
+    b: list[Tensor],
+    reads: list[Tensor],
+    scales: Tensor | None,
+    low_rank: list[Tensor],
+    results: list[Tensor],
 ) -> None:
     writes, largest = (results, None) if scales is None else (results[:-1], results[-1])
-    _launch(epilogue, a, b, scales, largest, *[*reads, None, None][:2], *writes)
+    _launch(epilogue, a, b, scales, largest, *[*reads, None, None][:2], *writes, low_rank=list(map(_sliced, low_rank)))
 
 
 def exponentials(a: Tensor, b: Tensor, columns: int, guess: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,25 +41,33 @@ def exponentials(a: Tensor, b: Tensor, columns: int, guess: Tensor) -> tuple[Ten
     return out, totals.sum(0), shifts
 
 
-def machine_code(name: str, a: torch.dtype, b: torch.dtype, transposed: bool) -> bytes:
+def machine_code(name: str, a: torch.dtype, b: torch.dtype, transposed: bool, rank_slices: int = 0) -> bytes:
     defines: dict[str, object] = {"PRODUCTS": 1, "FLOAT8": int(a.itemsize == 1), "B_TRANSPOSED": int(transposed)}
-    defines |= {"A_TYPE": f'"{TYPES[a]}"', "B_TYPE": f'"{TYPES[b]}"'}
+    defines |= {"A_TYPE": f'"{TYPES[a]}"', "B_TYPE": f'"{TYPES[b]}"', "RANK_SLICES": rank_slices}
     if epilogue := EPILOGUES.get(name):
         defines |= {"EPILOGUE": name, "PRODUCTS": epilogue.products, "READS": epilogue.reads, "WRITES": epilogue.writes}
     return build(Path(__file__).with_name("epilogues.cu" if epilogue else f"{name}.cu"), "sm_90a", defines)
 
 
-def _launch(name: str, a: Tensor, b: list[Tensor], *fields: Tensor | int | None) -> None:
+def _launch(
+    name: str, a: Tensor, b: list[Tensor], *fields: Tensor | int | None, low_rank: Sequence[Tensor] = ()
+) -> None:
     """`fields` are those of the source's `Tensors`. All is contiguous, or in b the transpose of what is."""
-    transposed = not b[0].is_contiguous()
-    kernel = _kernel(a.device, name, a.dtype, b[0].dtype, transposed)
+    transposed, rank = not b[0].is_contiguous(), low_rank[0].shape[1] if low_rank else 0
+    kernel = _kernel(a.device, name, a.dtype, b[0].dtype, transposed, min(rank // SLICE, SLICES_IN_A_BOX))
     kernel.make_current()
-    maps = [tensor_map(a), *(tensor_map(each.T if transposed else each) for each in b)]
+    maps = [b"".join(map(tensor_map, own)) for own in ([a, *(each.T if transposed else each for each in b)], low_rank)]
     words = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in fields]
-    problem = PROBLEM.pack(b"".join(maps), len(a), *b[0].shape, *words, *[0] * (14 - len(words)))
+    problem = PROBLEM.pack(*maps, len(a), *b[0].shape, rank, *words, *[0] * (14 - len(words)))
     kernel.launch(torch.cuda.get_device_properties(a.device).multi_processor_count // 2 * 2, problem)
 
 
+def _sliced(factor: Tensor) -> Tensor:
+    """Contiguous, and with zeros up to whole slices."""
+    missing = -factor.shape[1] % SLICE
+    return (F.pad(factor, (0, missing)) if missing else factor).contiguous()
+
+
 @cache
-def _kernel(device: torch.device, name: str, a: torch.dtype, b: torch.dtype, transposed: bool) -> Kernel:
-    return Kernel(machine_code(name, a, b, transposed), "product", device, THREADS, SHARED_BYTES)
+def _kernel(device: torch.device, name: str, a: torch.dtype, b: torch.dtype, transposed: bool, slices: int) -> Kernel:
+    return Kernel(machine_code(name, a, b, transposed, slices), "product", device, THREADS, SHARED_BYTES)

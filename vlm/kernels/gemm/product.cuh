@@ -4,8 +4,11 @@
 // loads operands, eight multiply them, and three finish the previous tile. Two blocks with tiles one above the other
 // form a cluster, and each loads half of their common b for both.
 //
+// The sum may go on over a second pair of operands, which are bf16 and only as wide as an adapter's rank.
+//
 // The file that includes this one defines `Tensors` before, and `is_skipped` and `finish` after. launch.py defines
-// FLOAT8, A_TYPE, B_TYPE, B_TRANSPOSED, and PRODUCTS, which is 2 if a tile is shared by two b's.
+// FLOAT8, A_TYPE, B_TYPE, B_TRANSPOSED; PRODUCTS, which is 2 if a tile is shared by two b's; and RANK_SLICES, the
+// slices of 16 that the second pair fills in a box.
 
 #include "hopper.cuh"
 
@@ -16,9 +19,13 @@ constexpr int TRAY_ROW_BYTES = 512 + 16;                                   // th
 constexpr int MULTIPLIERS = 256, FINISHERS = 96;                           // threads
 constexpr int BAND = 8;  // clusters' rows of tiles that are worked on together, so that their part of a stays in cache
 
-struct Problem {
+struct Operands {
   TensorMap a, b[2];
-  int m, n, k;
+};
+
+struct Problem {
+  Operands main, low_rank;
+  int m, n, k, rank;
   Tensors tensors;
 };
 
@@ -59,25 +66,42 @@ void finish(const Problem& problem, Shared shared, int thread);
 // the tile does the last row again, which is cheaper than a branch.
 constexpr int BATCH = FLOAT8 && PRODUCTS == 1 ? 9 : 11;  // as many as the registers hold
 
-void load(const Problem& problem, Shared shared) {
+void load_stage(const Operands& operands, bool transposed, const Tile& tile, int k, Shared shared, int step) {
   const int half = blockIdx.x % 2;
-  const TensorMap& b = problem.b[half % PRODUCTS];
+  const TensorMap& b = operands.b[half % PRODUCTS];
+  shared.used(step).wait_for(step / STAGES - 1);
+  const Barrier loaded = shared.loaded(step);
+  loaded.arrive_and_expect(STAGE_BYTES);
+  for (int box = 0; box < 2; box++) {
+    const int n = tile.column + (2 * half + box) * BOX % COLUMNS;
+    const Address to = shared.stage(step) + box * BOX_BYTES;
+    load_box(to, operands.a, tile.row + box * BOX, k, loaded);
+    load_box_for_both(to + 2 * (1 + half) * BOX_BYTES, b, transposed ? k : n, transposed ? n : k, loaded);
+  }
+}
+
+void load(const Problem& problem, Shared shared) {
   int step = 0;
   for (Tile tile{problem}; tile.locate(); tile.number++) {
-    for (int k = 0; k < problem.k; k += DEPTH, step++) {
-      shared.used(step).wait_for(step / STAGES - 1);
-      const Barrier loaded = shared.loaded(step);
-      loaded.arrive_and_expect(STAGE_BYTES);
-      for (int box = 0; box < 2; box++) {
-        const int n = tile.column + (2 * half + box) * BOX % COLUMNS;
-        const Address to = shared.stage(step) + box * BOX_BYTES;
-        load_box(to, problem.a, tile.row + box * BOX, k, loaded);
-        load_box_for_both(to + 2 * (1 + half) * BOX_BYTES, b, B_TRANSPOSED ? k : n, B_TRANSPOSED ? n : k, loaded);
-      }
-    }
+    for (int k = 0; k < problem.k; k += DEPTH) load_stage(problem.main, B_TRANSPOSED, tile, k, shared, step++);
+    for (int k = 0; RANK_SLICES && k < problem.rank; k += BOX)
+      load_stage(problem.low_rank, false, tile, k, shared, step++);
   }
   // The block must outlive its partner's last signals.
   for (int last = step; last < step + STAGES; last++) shared.used(last).wait_for(last / STAGES - 1);
+}
+
+template <bool IN_FLOAT8, bool TRANSPOSED, int SLICES>
+void multiply_stage(float (&sums)[128], bool add, Shared shared, int step, int warp, int lane) {
+  const auto a = describe(shared.stage(step) + warp / 4 * BOX_BYTES, BOX_BYTES);
+  const auto b = describe(shared.stage(step) + 2 * BOX_BYTES, BOX_BYTES);
+  shared.loaded(step).wait_for(step / STAGES);
+  begin_products();
+#pragma unroll
+  for (int slice = 0; slice < SLICES; slice++)  // 32 bytes further along the rows, or 16 rows further down
+    start_product<IN_FLOAT8, TRANSPOSED>(sums, a + 2 * slice, b + (TRANSPOSED ? 128 : 2) * slice, add || slice > 0);
+  await_products(sums);
+  if (lane < 2) shared.used(step).arrive_in(lane);
 }
 
 // Each warp has sixteen of the tile's rows.
@@ -85,17 +109,10 @@ void multiply(const Problem& problem, Shared shared, int warp, int lane) {
   float sums[128];
   int step = 0;
   for (Tile tile{problem}; tile.locate(); tile.number++) {
-    for (int k = 0; k < problem.k; k += DEPTH, step++) {
-      const auto a = describe(shared.stage(step) + warp / 4 * BOX_BYTES, BOX_BYTES);
-      const auto b = describe(shared.stage(step) + 2 * BOX_BYTES, BOX_BYTES);
-      shared.loaded(step).wait_for(step / STAGES);
-      begin_products();
-#pragma unroll
-      for (int slice = 0; slice < 4; slice++)  // 32 bytes further along the rows, or 16 rows further down
-        start_product(sums, a + 2 * slice, b + (B_TRANSPOSED ? 128 : 2) * slice, k + slice > 0);
-      await_products(sums);
-      if (lane < 2) shared.used(step).arrive_in(lane);
-    }
+    for (int k = 0; k < problem.k; k += DEPTH)
+      multiply_stage<FLOAT8, B_TRANSPOSED, 4>(sums, k > 0, shared, step++, warp, lane);
+    for (int k = 0; RANK_SLICES && k < problem.rank; k += BOX)
+      multiply_stage<false, false, RANK_SLICES>(sums, true, shared, step++, warp, lane);
     shared.tray_emptied().wait_for(tile.number - 1);
 #pragma unroll
     for (int square = 0; square < 16; square++)

@@ -15,6 +15,10 @@ class Epilogue(NamedTuple):
     writes: int
 
 
+def keep(product: Tensor) -> tuple[Tensor]:
+    return (product,)
+
+
 def add(product: Tensor, other: Tensor) -> tuple[Tensor]:
     return (product + other,)
 
@@ -37,6 +41,7 @@ def exponentials(logits: Tensor, columns: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 EPILOGUES = {
+    "keep": Epilogue(keep, products=1, reads=0, writes=1),
     "add": Epilogue(add, products=1, reads=1, writes=1),
     "swiglu": Epilogue(swiglu, products=2, reads=0, writes=3),
     "swiglu_gradient": Epilogue(swiglu_gradient, products=1, reads=2, writes=2),

@@ -13,6 +13,7 @@ from vlm.models.language.family import DecoderFamily
 from vlm.models.language.llama import ATTENTION_BIAS, LLAMA_KEYS, LLAMA_NAMES
 from vlm.nn.context import Context
 from vlm.nn.convolution import Convolution
+from vlm.nn.linear import side_by_side
 from vlm.nn.norm import Norm
 from vlm.nn.parameters import normal
 from vlm.parallel.tensor import TensorParallel
@@ -41,15 +42,16 @@ class GroupedDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """(T, width) -> (T, this rank's value heads × their width)."""
-        pairs = (self.q_proj, self.q_conv), (self.k_proj, self.k_conv), (self.v_proj, self.v_conv)
-        q, k, v = (F.silu(convolve(project(x), context)) for project, convolve in pairs)
+        *inputs, z = side_by_side(x, self.q_proj, self.k_proj, self.v_proj, self.z_proj)
+        convolutions = self.q_conv, self.k_conv, self.v_conv
+        q, k, v = (F.silu(convolve(each, context)) for each, convolve in zip(inputs, convolutions, strict=True))
         q, k = (
             with_length(each.unflatten(1, (-1, self.shape.key_dim)), length).repeat_interleave(self.group, dim=1)
             for each, length in ((q, self.scale), (k, 1.0))
         )
         v = v.unflatten(1, (-1, self.shape.value_dim))
         y = recur(self, (q, k, v, self.decay(self.alpha_proj(x)), self.beta_proj(x).float().sigmoid()), context)
-        return self.norm(y).flatten(1) * F.silu(self.z_proj(x))
+        return self.norm(y).flatten(1) * F.silu(z)
 
 
 class Qwen35(DecoderFamily):
