@@ -15,12 +15,12 @@ from vlm import Recipe, evaluate_model, load_recipe, train_model
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 QUESTION = "Does the shape move left or right?"
-SIDE, FRAMES, TRAINED, HELD_OUT = 128, 10, 192, 60
+SIDE, FRAMES, TRAINED, HELD_OUT = 128, 10, 80, 50
 
 
 def moving_shape(random: np.random.Generator, goes_right: bool) -> list[Image.Image]:
     """Its kind, size, colour, height, start and speed are drawn anew."""
-    radius, travel = random.uniform(12, 20), random.uniform(0.35, 0.65) * SIDE
+    radius, travel = random.uniform(14, 22), random.uniform(0.45, 0.65) * SIDE
     left, y = random.uniform(radius, SIDE - radius - travel), random.uniform(radius, SIDE - radius)
     kind, colour = random.choice(["ellipse", "rectangle"]), tuple(random.integers(180, size=3).tolist())
     frames = []
@@ -30,32 +30,40 @@ def moving_shape(random: np.random.Generator, goes_right: bool) -> list[Image.Im
     return frames if goes_right else frames[::-1]
 
 
-def write_clips(file: Path, count: int, seed: int, backwards: bool = False) -> Path:
-    """The answers are those for playing forwards."""
+def write_clips(file: Path, count: int, seed: int, steps: tuple[int, ...], answers_follow: bool = True) -> Path:
+    """Each clip is played once for each of the `steps`: 1 is forwards, and -1 backwards."""
     random, rows = np.random.default_rng(seed), []
     for index in range(count):
-        frames, path = moving_shape(random, goes_right=bool(index % 2)), file.with_name(f"{file.stem}-{index}.mp4")
-        with av.open(str(path), "w") as container:
-            stream = container.add_stream("libx264", rate=5, width=SIDE, height=SIDE)
-            for frame in frames[::-1] if backwards else frames:
-                container.mux(stream.encode(av.VideoFrame.from_image(frame)))
-            container.mux(stream.encode())
-        rows.append({"video": path.name, "question": QUESTION, "answer": ("left", "right")[index % 2]})
+        frames = moving_shape(random, goes_right := bool(index % 2))
+        for step in steps:
+            write_clip(path := file.with_name(f"{file.stem}-{len(rows)}.mp4"), frames[::step])
+            answer = "right" if goes_right != (step < 0 and answers_follow) else "left"
+            rows.append({"video": path.name, "question": QUESTION, "answer": answer})
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
+
+
+def write_clip(path: Path, frames: list[Image.Image]) -> None:
+    """Without loss, so that the order of the frames leaves no trace inside one."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=5, width=SIDE, height=SIDE, options={"qp": "0"})
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
 
 
 def main(folder: Path, overrides: list[str]) -> None:
     folder.mkdir(parents=True)
     recipe = Recipe(
         model={"pretrained": MODEL, "video": {"max_frames": 2}},
-        data={"train": str(write_clips(folder / "train.jsonl", TRAINED, seed=0)), "valid_fraction": 0.125},
-        train={"lora": {"rank": 16}, "epochs": 6, "batch_size": 4, "lr": 4e-4, "projector_lr": 1e-4},
+        # Both ways, so that only the order of the frames tells the answer, and no colour or place does.
+        data={"train": str(write_clips(folder / "train.jsonl", TRAINED, seed=0, steps=(1, -1)))},
+        train={"lora": {"rank": 16}, "epochs": 5, "batch_size": 4, "lr": 3e-4, "projector_lr": 1e-4},
         output=str(folder / "run"),
     )
     run = train_model(load_recipe(recipe, overrides)).output
-    for name in ("forwards", "backwards"):
-        questions = write_clips(folder / f"{name}.jsonl", HELD_OUT, seed=1, backwards=name == "backwards")
+    for name, step in (("forwards", 1), ("backwards", -1)):
+        questions = write_clips(folder / f"{name}.jsonl", HELD_OUT, seed=1, steps=(step,), answers_follow=False)
         print(f"{name}: {evaluate_model(run, questions, metric='exact', out=folder / name).score:.1f}%", flush=True)
 
 
