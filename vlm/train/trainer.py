@@ -52,9 +52,9 @@ from vlm.train.sharding import compute_dtype
 from vlm.weights.source import ModelSource
 
 GPU_TOKEN_MULTIPLE = 128
-MOST_WORKERS = 8
+MOST_WORKERS = 15
 NEW_BALANCE_LOSS = 0.01  # for routers that start from random weights
-STOCK_LANES = 3  # their pixels are floats, several times the bytes of ours, and one process cannot move them in time
+IMAGE_LANES = 3  # one process cannot move a step's pixels in the time that a GPU takes for it
 ARRANGED = {"packed": "packed", "padded": "padded, in order of length", "single": "one at a time"}
 
 
@@ -72,7 +72,7 @@ class Trainer:
         self._stored_plan = plan if plan and plan.token_budget >= job.least_budget else None
         self._plan_model(job, self._stored_plan)
         self._collator = collator_for(job.source.config, job.source.processor, compute_dtype(recipe))
-        lanes = STOCK_LANES if isinstance(self.model, StockModel) else 1
+        lanes = IMAGE_LANES if job.source.config.has_tower else 1
         # It may fork, which is cheapest before there are weights.
         self.loader = Loader(job.dataset, self._collator, self._packing(), self._workers(), job.steps, lanes)
 
