@@ -10,15 +10,17 @@ from hypothesis import strategies as st
 
 from tests.generate.test_engine import processor, prompt, uncached
 from tests.models.test_packing import CONFIG, VOCABULARY, pixels
+from tests.support.kernels import interpreted
 from tests.support.models import randomized
 from vlm.errors import InputError, RunError
 from vlm.generate import native
-from vlm.generate.engine import events, generate
+from vlm.generate.engine import events
 from vlm.generate.generator import Request
 from vlm.generate.native import NativeGenerator
-from vlm.generate.sampling import Sampling
+from vlm.generate.sampling import GREEDY, Sampling
 from vlm.models.language import parse_decoder
 from vlm.models.model import Model
+from vlm.recipe.schema import Lora
 
 SIZES = {"width": 16, "heads": 4, "mlp_width": 24, "vocab_size": VOCABULARY}
 DECODERS = {
@@ -167,11 +169,40 @@ def test_log_probabilities_are_the_models_own(model):
     assert event.log_probability == scores[event.token]
 
 
+def adapted():
+    """With all that the fused kernels take: norms of queries and keys, biases and adapters."""
+    language = CONFIG.language.replace(qk_norm=True, qkv_bias=True)
+    model = Model(CONFIG.replace(language=language), lora=Lora(rank=2))
+    return randomized(model, noise=0.5).eval().requires_grad_(False)
+
+
+def mixed_answers(model):
+    samplings = {
+        "123": GREEDY,
+        "1a2b3": Sampling(2, seed=1),
+        "1a24": Sampling(top_k=3, seed=2),
+        "b": GREEDY,
+        "7": GREEDY,
+    }
+    requests = [Request(prompt(each), 12 - 2 * len(each), sampling) for each, sampling in samplings.items()]
+    with closing(NativeGenerator(model, processor(STOP), 4)) as generator:
+        return answers_of(generator, *requests), len(generator._runner._graphs)
+
+
+@interpreted
+def test_the_fused_kernels_give_the_same_answers(monkeypatch):
+    model = adapted()
+    expected = mixed_answers(model)
+    for module in ("nn.decoding.use_triton", "nn.attention.is_fused", "kernels.sampling.use_triton"):
+        monkeypatch.setattr(f"vlm.{module}", lambda *_: True)
+    assert mixed_answers(model) == expected
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize("decoder", ["hybrid", "adapted"])
 def test_cuda_graphs_give_the_answers_of_the_cpu(decoder):
-    model, starts = build(decoder), [prompt(symbols) for symbols in ("123", "1a2b3", "1a24", "b", "7")]
-    expected = generate(model, processor(STOP), starts, max_new_tokens=12)
-    with closing(NativeGenerator(model.cuda(), processor(STOP), 4)) as generator:
-        assert answers_of(generator, *(Request(each, 12) for each in starts)) == expected
-        assert generator._runner._graphs
+    model = adapted() if decoder == "adapted" else build(decoder)
+    expected, _ = mixed_answers(model)
+    for _ in range(2):  # the second generator records into the memory of the first
+        answers, graphs = mixed_answers(model.cuda())
+        assert answers == expected and graphs

@@ -22,7 +22,16 @@ CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a b
     "Ada": (
         89,
         99,
-        ["attention:128", "attention:256:float32", "float8", "paged:128", "paged:256:float32:30", "grouped:bfloat16"],
+        [
+            "attention:128",
+            "attention:256:float32",
+            "float8",
+            "paged:128",
+            "paged:256:float32:30",
+            "grouped:bfloat16",
+            "thin:64:64",
+            "sampling",
+        ],
     ),
 }
 

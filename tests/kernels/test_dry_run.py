@@ -42,12 +42,12 @@ def launches(monkeypatch):
     from vlm.kernels import paged_attention  # noqa: F401
 
     def launch(kernel, *args, **keys):
-        assert all(each.is_meta for each in (*args, *keys.values()) if isinstance(each, torch.Tensor))
+        assert all(each.is_meta for each in tree_leaves((args, keys)) if isinstance(each, torch.Tensor))
         names.append(kernel.fn.__name__)
 
     names = []
     for name, module in list(sys.modules.items()):
-        if name.startswith("vlm.kernels") and hasattr(module, "use_triton"):
+        if name.startswith("vlm.") and hasattr(module, "use_triton"):
             monkeypatch.setattr(module, "use_triton", lambda _, device, dtype, obstacle=None: not obstacle)
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", launch)
@@ -75,7 +75,7 @@ def test_qwen_trains_and_decodes_without_reading_from_the_device(family, tmp_pat
         model(pack(groups, job.source.processor.pixels, 128).to(META)).backward()
     assert training.refused == [] and all(each.grad is not None for each in model.parameters())
     assert_a_graph_can_hold_a_step(model, examples[:3], job.source.processor.pixels)
-    assert "_attend_split" in launches
+    assert {"_attend_split", "_products"} <= set(launches)
 
 
 @pytest.mark.parametrize("decoder", DECODERS)

@@ -38,9 +38,9 @@ def test_the_reference_is_attention(shape):
 
 
 @interpreted
-@pytest.mark.parametrize("shape", SHAPES[1:])
-def test_the_kernel_is_attention(shape, monkeypatch):
-    monkeypatch.setattr("vlm.kernels.paged_attention.fused.MOST_SPLITS", 2)  # one of them takes two turns
+@pytest.mark.parametrize(("shape", "splits"), [(SHAPES[1], 1), (SHAPES[2], 2)])
+def test_the_kernel_is_attention(shape, splits, monkeypatch):
+    monkeypatch.setattr("vlm.kernels.paged_attention.fused.MOST_SPLITS", splits)  # one of them takes two turns
     arguments, expected = case(*shape)
     assert relative_error(fused(*arguments), expected) < 1e-6
 

@@ -21,9 +21,14 @@ from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.grouped import fused as grouped_kernels
 from vlm.kernels.loss import fused as loss_kernels
 from vlm.kernels.norm import fused as norm_kernels
+from vlm.kernels.paged_attention import Turn
 from vlm.kernels.paged_attention import fused as paged_kernels
+from vlm.kernels.paged_attention.store import turn_and_store
 from vlm.kernels.rope import fused as rope_kernels
+from vlm.kernels.sampling.fused import draw_and_score
 from vlm.kernels.scan import fused as scan_kernels
+from vlm.kernels.thin import Map
+from vlm.kernels.thin import fused as thin_kernels
 
 TOKENS = 256
 
@@ -44,6 +49,23 @@ def paged(head_size, dtype="bfloat16", cap=0):
     q, k = (empty(heads, int(head_size), dtype=getattr(torch, dtype)) for heads in (8, 2))
     seats = empty(dtype=torch.int64)
     paged_kernels.attend(q[:2], k, k, empty(TOKENS, dtype=torch.int32), seats, seats, 0.125, float(cap))
+    if int(head_size) <= 128:
+        turn = Turn(empty(2, int(head_size) // 2, dtype=torch.float32), q[0, 0], q[0, 0], 1e-6)
+        turn_and_store(q, k, k, turn, k, k, seats)
+
+
+def thin(rows, rank, dtype="bfloat16"):
+    x, weight, a, b = (
+        torch.empty(*shape, dtype=getattr(torch, dtype))
+        for shape in ((int(rows), 2048), (6144, 2048), (int(rank), 2048), (6144, int(rank)))
+    )
+    layer = Map(weight, weight[0], a, b, 2.0) if int(rank) else Map(weight)
+    thin_kernels.side_by_side(x, layer, layer, layer)
+    thin_kernels.onto(thin_kernels.swiglu(x, layer, layer), x, layer)
+
+
+def sampling():
+    draw_and_score(empty(50_000, dtype=torch.float32), empty(2))
 
 
 def grouped(dtype):
@@ -103,6 +125,8 @@ if __name__ == "__main__":
     for case in sys.argv[2:]:
         name, *arguments = case.split(":")
         globals()[name](*arguments)
-        needs[case] = {kernel.name: kernel.metadata.shared for kernel in kernels}
+        needs[case] = {
+            kernel.name: kernel.metadata.shared for kernel in sorted(kernels, key=lambda each: each.metadata.shared)
+        }
         kernels.clear()
     print(json.dumps(needs))

@@ -1,7 +1,7 @@
 """An answer in the making, and the choice of its next token."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -13,7 +13,10 @@ from vlm.batch import IGNORE_INDEX, Example
 from vlm.data.processor import Processor
 from vlm.errors import InputError, RunError
 from vlm.generate.generator import Event, Request
+from vlm.kernels.sampling import is_fused
 from vlm.models.model import AnyModel
+
+Choice = tuple[int, float, tuple[tuple[int, float], ...]]  # a token, its log-probability, and the likeliest
 
 
 class Draft:
@@ -30,6 +33,7 @@ class Draft:
         if fault := processor.id_fault(int(request.prompt.ids.max()), language.vocabulary):
             raise InputError(f"In the prompt, {fault}")
         self.request, self.tokens, self.random = request, list[int](), Random(request.sampling.seed)
+        self.is_plain = request.constraint is None and not (request.alternatives or request.sampling.is_truncated)
         self.room = request.max_new_tokens if limit is None else min(request.max_new_tokens, limit - length + 1)
 
     def __len__(self) -> int:
@@ -55,24 +59,40 @@ class Draft:
 def advance(drafts: Sequence[Draft], logits: Tensor, stop_ids: Collection[int]) -> list[Event]:
     """Gives each draft its next token, from its row of (B, vocabulary)."""
     allowed, faults = _constrained(drafts, logits)
-    tokens = _choose(drafts, allowed)
-    scores = logits.log_softmax(dim=-1)
-    most = min(max(draft.request.alternatives for draft in drafts), logits.shape[1])
-    ids = torch.cat([tokens[:, None], scores.topk(most).indices], dim=1) if most else tokens[:, None]
+    is_plain = is_fused(logits) and all(draft.is_plain for draft in drafts)
+    choices = _plain_choices(drafts, logits) if is_plain else _choices(drafts, logits, allowed)
     events = []
-    for draft, own, values in zip(drafts, ids.tolist(), scores.gather(1, ids).tolist(), strict=True):
-        request, ((token, score), *likeliest) = draft.request, zip(own, values, strict=True)
-        event = Event(request, token, None, score, tuple(likeliest[: request.alternatives]))
+    for draft, (token, score, likeliest) in zip(drafts, choices, strict=True):
+        request = draft.request
         if draft in faults:
-            event = draft.failed(faults[draft])
+            events.append(draft.failed(faults[draft]))
         elif token in stop_ids:
-            event = event._replace(token=None, end="stop", stop_token=token)
+            events.append(Event(request, None, "stop", score, likeliest, stop_token=token))
         else:
             draft.tokens.append(token)
             if request.constraint is not None:
                 request.constraint.advance(token)
-        events.append(event._replace(end="length") if len(draft.tokens) == draft.room else event)
+            events.append(
+                Event(request, token, "length" if len(draft.tokens) == draft.room else None, score, likeliest)
+            )
     return events
+
+
+def _choices(drafts: Sequence[Draft], logits: Tensor, allowed: Tensor) -> Iterator[Choice]:
+    tokens, scores = _choose(drafts, allowed), logits.log_softmax(dim=-1)
+    most = min(max(draft.request.alternatives for draft in drafts), logits.shape[1])
+    ids = torch.cat([tokens[:, None], scores.topk(most).indices], dim=1) if most else tokens[:, None]
+    for draft, own, values in zip(drafts, ids.tolist(), scores.gather(1, ids).tolist(), strict=True):
+        (token, score), *likeliest = zip(own, values, strict=True)
+        yield token, score, tuple(likeliest[: draft.request.alternatives])
+
+
+def _plain_choices(drafts: Sequence[Draft], logits: Tensor) -> Iterator[Choice]:
+    """The same, with one read of the logits and one wait for the GPU."""
+    from vlm.kernels.sampling.fused import draw_and_score
+
+    settings = torch.from_numpy(np.array([(draft.request.sampling.heat, draft.random.random()) for draft in drafts]))
+    return ((int(token), score, ()) for token, score in draw_and_score(logits, settings).tolist())
 
 
 def _constrained(drafts: Sequence[Draft], logits: Tensor) -> tuple[Tensor, dict[Draft, InputError]]:

@@ -22,6 +22,7 @@ from vlm.models.model import Model
 PASS_TOKENS = {"cpu": 4096, "cuda": 16_384}  # of the prompts that start together, unless one alone has more
 CPU_CACHE_BYTES = 4 << 30  # a GPU's cache may take half of its free memory
 HEADROOM = 16  # pages for each running sequence, without which no other starts
+EXPECTED_PAGES = 1024  # for each sequence. A cache that grows needs new graphs, so a GPU takes these at once
 CACHED_COST = 1 / 8  # of a prompt's token that only attention reads
 
 
@@ -29,12 +30,17 @@ class _Sequence(Draft):
     def __init__(self, request: Request, model: Model, processor: Processor) -> None:
         super().__init__(request, model, processor)
         self.marks = marks_of(request.prompt)
+        self.images = {int(self.marks[slot.positions[0]]): slot.source for slot in request.prompt.images}  # by mark
         self.last_position = int(request.prompt.places().max())  # of the prompt
         self.pages: list[int] = []
         self.seat = 0
 
     def all_marks(self) -> np.ndarray:
         return np.concatenate([self.marks, np.array(self.tokens, np.int64)])
+
+    def columns(self) -> Token:
+        """Of its last token, which has just got its page."""
+        return self.tokens[-1], self.last_position + len(self.tokens), self.pages[-1], self.seat, len(self.pages)
 
 
 class NativeGenerator:
@@ -90,8 +96,9 @@ class NativeGenerator:
         self._pages = Pages(self._cache_tokens or self._pass_tokens)
 
     def _advance(self) -> list[Event]:
-        logits = [each for each in (self._decode(), self._prefill()) if each is not None]
-        events = advance(self._running, torch.cat(logits), self._processor.stop_ids) if logits else []
+        if not (logits := [each for each in (self._decode(), self._prefill()) if each is not None]):
+            return []
+        events = advance(self._running, torch.cat(logits) if logits[1:] else logits[0], self._processor.stop_ids)
         for sequence, event in zip(list(self._running), events, strict=True):
             if event.end:
                 self._unseat(sequence)
@@ -103,12 +110,10 @@ class NativeGenerator:
             self._unseat(self._running[-1])
         if not self._running:
             return None
-        tokens = []
         for each, page in zip(self._running, self._pages.take(len(self._running)), strict=True):
             each.pages.append(page)
-            tokens.append(Token(each.tokens[-1], each.last_position + len(each.tokens), page, each.seat, len(each)))
-        self._runner.reserve(len(self._pages), max(token.length for token in tokens))
-        return self._runner.step(tokens)
+        self._runner.reserve(len(self._pages), max(len(each.pages) for each in self._running))
+        return self._runner.step([each.columns() for each in self._running])
 
     def _prefill(self) -> Tensor | None:
         self._decode_images_ahead()
@@ -137,13 +142,15 @@ class NativeGenerator:
         logits = self._runner.prefill(prompts, lambda source: pixels[source.key])
         if is_first:  # only now is a page's size known
             self._pages.limit = self._cache_tokens or self._cache_bytes() // max(self._runner.cache.bytes_per_page, 1)
+        if self._runner.uses_graphs:
+            self._pages.expect(EXPECTED_PAGES * min(len(self), self._batch_size))
         return logits
 
     def _shared_pages(self, sequence: _Sequence) -> list[int]:
         """They end before its last token, which must give the logits, and never inside an image."""
         if not self._shares:
             return []
-        running = (Prefix(each.marks, each.pages) for each in self._running)
+        running = (Prefix(each.marks, each.pages, each.images) for each in self._running)
         pages = self._pages.longest_match(sequence.all_marks()[:-1], running)
         images = sequence.request.prompt.images
         return pages[: min([len(pages), *(slot.positions[0] for slot in images if slot.positions[-1] >= len(pages))])]
@@ -163,29 +170,34 @@ class NativeGenerator:
     def _unseat(self, sequence: _Sequence) -> None:
         self._running.remove(sequence)
         if self._shares:
-            self._pages.keep(Prefix(sequence.all_marks()[: len(sequence.pages)], sequence.pages))
+            self._pages.keep(Prefix(sequence.all_marks()[: len(sequence.pages)], sequence.pages, sequence.images))
         else:
             self._pages.release(sequence.pages)
 
     def _decode_images_ahead(self) -> None:
-        """Those of the next pass, in threads, unless their tokens are likely to be in the cache."""
-        wanted, room = dict[int, ImageSource](), self._pass_tokens
+        """Those of the next two passes, in threads, unless their tokens are likely to be in the cache."""
+        wanted, room = dict[int, ImageSource](), 2 * self._pass_tokens
         for sequence in self._waiting:
-            wanted |= {int(sequence.marks[slot.positions[0]]): slot.source for slot in sequence.request.prompt.images}
+            wanted |= sequence.images
             if (room := room - len(sequence)) < 0:
                 break
         self._pixels = {mark: each for mark, each in self._pixels.items() if mark in wanted}
-        for mark in wanted.keys() - self._seen:
-            if not self._shares or not (self._pages.holds(mark) or any(mark in each.marks for each in self._running)):
-                self._pixels[mark] = self._decoders.submit(self._processor.pixels, wanted[mark])
+        for mark in (each for each in wanted if each not in self._seen):
+            if not self._shares or not (self._pages.holds(mark) or any(mark in each.images for each in self._running)):
+                self._pixels[mark] = self._decoders.submit(self._decode_image, wanted[mark])
         self._seen = set(wanted)
+
+    def _decode_image(self, source: ImageSource) -> Tensor:
+        """Only a copy from pinned memory lets the host run ahead of a GPU."""
+        pixels = self._processor.pixels(source)
+        return pixels.pin_memory() if self._runner.device.type == "cuda" else pixels
 
     def _images_from(self, sequence: _Sequence, start: int) -> dict[str, Tensor]:
         slots = [slot for slot in sequence.request.prompt.images if slot.positions[0] >= start]
         marks = [int(sequence.marks[slot.positions[0]]) for slot in slots]
         for mark, slot in zip(marks, slots, strict=True):
             if mark not in self._pixels:
-                self._pixels[mark] = self._decoders.submit(self._processor.pixels, slot.source)
+                self._pixels[mark] = self._decoders.submit(self._decode_image, slot.source)
         return {slot.source.key: self._pixels[mark].result() for mark, slot in zip(marks, slots, strict=True)}
 
     def _retreat(self, count: int) -> None:

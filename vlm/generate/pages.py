@@ -1,7 +1,7 @@
 """Which pages of the cache are in use, and which tokens they hold."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ KEPT_PREFIXES = 64
 class Prefix(NamedTuple):
     marks: np.ndarray  # as `marks_of`
     pages: list[int]  # of at least as many tokens
+    images: Collection[int]  # their marks
 
 
 def marks_of(prompt: Example) -> np.ndarray:
@@ -46,7 +47,7 @@ class Pages:
     def longest_match(self, marks: np.ndarray, running: Iterable[Prefix]) -> list[int]:
         """The pages of the longest start of `marks` that has some."""
         best: list[int] = []
-        for own, pages in (*running, *self._kept):
+        for own, pages, _ in (*running, *self._kept):
             length = min(len(own), len(marks))
             if length > len(best) and own[len(best)] == marks[len(best)]:
                 differs = own[:length] != marks[:length]
@@ -54,7 +55,7 @@ class Pages:
         return best
 
     def holds(self, mark: int) -> bool:
-        return any(mark in prefix.marks for prefix in self._kept)
+        return any(mark in prefix.images for prefix in self._kept)
 
     def make_room(self, count: int, beyond_limit: bool = False) -> bool:
         """Whether so many pages are free, after forgetting old prefixes and then growing."""
@@ -66,10 +67,13 @@ class Pages:
         if needed > self.limit and not beyond_limit:
             return False
         size = max(FIRST_PAGES, 2 * len(self), needed)
-        size = min(size, self.limit) if needed <= self.limit else needed + needed // 8
-        self._free[:0] = range(size - 1, len(self) - 1, -1)
-        self._users = np.pad(self._users, (0, size - len(self)))
+        self._grow(min(size, self.limit) if needed <= self.limit else needed + needed // 8)
         return True
+
+    def expect(self, count: int) -> None:
+        """Grows in one go, as far as the limit lets it, to hold so many in all."""
+        if len(self) < min(count, self.limit):
+            self._grow(min(max(count, 2 * len(self)), self.limit))
 
     def take(self, count: int) -> list[int]:
         """After `make_room`."""
@@ -90,3 +94,7 @@ class Pages:
         self._kept.append(prefix)
         if len(self._kept) > KEPT_PREFIXES:
             self.release(self._kept.popleft().pages)
+
+    def _grow(self, size: int) -> None:
+        self._free[:0] = range(size - 1, len(self) - 1, -1)
+        self._users = np.pad(self._users, (0, size - len(self)))

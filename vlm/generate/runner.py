@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +12,15 @@ from torch import Tensor
 
 from vlm.batch import Batch, Boundaries, Example, ImageSource
 from vlm.data.packing import Group, group_examples, pack, place
+from vlm.generate.graphs import Recorder, recorder_for
 from vlm.kernels.paged_attention import is_fused
 from vlm.models.feature_cache import FeatureCache
 from vlm.models.model import Model
 from vlm.nn.cache import Cache, Prefill, Step
+from vlm.nn.decoding import thin_residuals
 
 FEATURE_BYTES = 1 << 28
+GRAPH_SIZES = 1, 4, 16, 64  # and then each power of two. Up to there, idle rows cost next to nothing
 
 
 class Prompt(NamedTuple):
@@ -25,20 +30,14 @@ class Prompt(NamedTuple):
     seat: int
 
 
-class Token(NamedTuple):
-    """The defaults are those of a row that only fills a step up."""
-
-    id: int = 0
-    position: int = 0  # RoPE's
-    page: int = 0
-    seat: int = 0
-    length: int = 1  # of its sequence, with it
+Token = tuple[int, int, int, int, int]  # its id, RoPE's position, its page, its seat, and its sequence's length with it
+IDLE: Token = 0, 0, 0, 0, 1  # a row that only fills a step up
 
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    tokens: Tensor
     logits: Tensor
+    tokens: Tensor
 
 
 class Runner:
@@ -53,7 +52,11 @@ class Runner:
         self._graphs: dict[int, _Graph] = {}
         # A model in training has its engine's hooks, and weights that move.
         is_still = not any(each.requires_grad for each in model.parameters())
-        self._uses_graphs = is_still and is_fused(self.device, weight.dtype, model.config.language.head_width)
+        self.uses_graphs = is_still and is_fused(self.device, weight.dtype, model.config.language.head_width)
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return recorder_for(self, self.device)
 
     def reserve(self, pages: int, longest: int) -> None:
         if self.cache.reserve(pages, longest):
@@ -63,18 +66,21 @@ class Runner:
         """(B, vocabulary), for the token after each prompt."""
         groups = group_examples([each.example for each in prompts], self._model.config.language.is_all_attention)
         boundaries, rows_of = pack(groups).boundaries, dict(place(groups))
-        stream = np.empty(len(boundaries.positions), np.int64)
+        stream, queries = np.zeros((2, len(boundaries.positions)), np.int64)
         for example, _, pages, seat in prompts:
-            stream[rows_of[example]] = pages
-            self.cache.table[seat, : len(pages)] = torch.tensor(pages, dtype=torch.int32)
-        batch = _new_tokens(prompts, pixels).to(self.device)
+            stream[rows_of[example]] = own_pages = np.array(pages, np.int32)
+            self.cache.table[seat, : len(pages)].copy_(torch.from_numpy(own_pages), non_blocking=True)
+        rows = np.concatenate([rows_of[each.example][each.start :] for each in prompts])
+        queries[rows] = np.arange(len(rows))
+        batch = _new_tokens(prompts, lambda source: pixels(source).to(self.device, non_blocking=True)).to(self.device)
         prefill = Prefill(
             self.cache,
-            pages=self._tensor(np.concatenate([each.pages[each.start :] for each in prompts])),
+            pages=self._tensor(stream[rows]),
             seats=self._tensor(np.array([each.seat for each in prompts])),
             last=batch.rows,
-            rows=self._tensor(np.concatenate([rows_of[each.example][each.start :] for each in prompts])),
+            rows=self._tensor(rows),
             stream=self._tensor(stream),
+            queries=self._tensor(queries),
             boundaries=boundaries.to(self.device),
         )
         self._features.clear_if_full()
@@ -87,13 +93,14 @@ class Runner:
 
     def step(self, tokens: Sequence[Token]) -> Tensor:
         """(B, vocabulary), which the next step may overwrite."""
-        if not self._uses_graphs:
+        if not self.uses_graphs:
             return self._step(_columns(tokens).to(self.device))
-        size = min(1 << (len(tokens) - 1).bit_length(), len(self.cache.table) - 1)
+        size = next((each for each in GRAPH_SIZES if each >= len(tokens)), 1 << (len(tokens) - 1).bit_length())
+        size = min(size, len(self.cache.table) - 1)
         if size not in self._graphs:
             self._graphs[size] = self._capture(size)
         graph = self._graphs[size]
-        graph.tokens.copy_(_columns([*tokens, *[Token()] * (size - len(tokens))]))
+        graph.tokens.copy_(_columns([*tokens, *[IDLE] * (size - len(tokens))]), non_blocking=True)
         graph.graph.replay()
         return graph.logits[: len(tokens)]
 
@@ -103,23 +110,19 @@ class Runner:
         rows = torch.arange(len(ids), device=self.device)
         groups, shared = torch.arange(len(ids) + 1, dtype=torch.int32), torch.tensor(False)
         boundaries = Boundaries(positions.int(), rows.int() + 1, rows.int(), groups, shared)
-        return self._model.logits(Batch(ids, boundaries, rows, ids, None), Step(self.cache, pages, seats, lengths))
+        with thin_residuals(self._model.decoder_blocks()):
+            return self._model.logits(Batch(ids, boundaries, rows, ids, None), Step(self.cache, pages, seats, lengths))
 
     def _capture(self, size: int) -> _Graph:
-        tokens, graph = _columns([Token()] * size).to(self.device), torch.cuda.CUDAGraph()
-        pool = next((each.graph.pool() for each in self._graphs.values()), None)
-        with torch.cuda.device(self.device):
-            self._step(tokens)  # which compiles the kernels, and touches only page 0 and seat 0
-            with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
-                logits = self._step(tokens)
-        return _Graph(graph, tokens, logits)
+        tokens = _columns([IDLE] * size).to(self.device)  # which touch only page 0 and seat 0
+        return _Graph(*self._recorder.record(lambda: self._step(tokens)), tokens)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, torch.long, non_blocking=True)
 
 
 def _columns(tokens: Sequence[Token]) -> Tensor:
-    return torch.from_numpy(np.array(tokens, np.int64).T.copy())
+    return torch.from_numpy(np.fromiter(chain.from_iterable(tokens), np.int64).reshape(len(tokens), -1).T.copy())
 
 
 def _new_tokens(prompts: Sequence[Prompt], pixels: Callable[[ImageSource], Tensor]) -> Batch:

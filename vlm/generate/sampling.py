@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from vlm.errors import InputError
+from vlm.kernels.sampling import COLDEST, draw
 
 
 @dataclass(frozen=True)
@@ -24,24 +26,25 @@ class Sampling:
         if self.top_k is not None and self.top_k < 1:
             raise InputError(f"top_k must be at least 1, not {self.top_k}.")
 
+    @cached_property
+    def is_truncated(self) -> bool:
+        return self.top_k is not None or self.top_p < 1
+
+    @cached_property
+    def heat(self) -> float:
+        """The temperature that applies."""
+        return float(self.is_truncated) if self.temperature is None else self.temperature
+
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
         """(B, vocabulary) -> (B,). Each row has its own uniform draw from [0, 1), so no other row changes its token."""
-        is_truncated = self.top_k is not None or self.top_p < 1
-        temperature = float(is_truncated) if self.temperature is None else self.temperature
-        if temperature == 0:
+        if self.heat == 0:
             return logits.argmax(dim=-1)
-        scaled = (logits - logits.amax(dim=-1, keepdim=True)) / max(temperature, 1e-30)  # cannot overflow
-        if is_truncated:
-            best, ids = scaled.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-            chances = best.softmax(dim=-1)
-            chances[:, 1:] *= chances.cumsum(dim=-1)[:, :-1] < self.top_p
-            chances = torch.zeros_like(scaled).scatter_(1, ids, chances)
-        else:
-            chances = scaled.exp()
-        # Integers add up exactly in any order, so a token without a chance is never drawn.
-        ends = (chances * 2.0**32).long().cumsum(dim=-1)
-        points = (draws.to(logits.device)[:, None] * ends[:, -1:]).long()
-        return torch.searchsorted(ends, points, right=True)[:, 0].clamp_max(logits.shape[1] - 1)
+        if self.is_truncated:
+            best, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+            chances = ((best - best[:, :1]) / max(self.heat, COLDEST)).softmax(dim=-1)
+            best[:, 1:].masked_fill_(chances.cumsum(dim=-1)[:, :-1] >= self.top_p, -torch.inf)
+            logits = torch.full_like(logits, -torch.inf).scatter_(1, ids, best)
+        return draw(logits, self.heat, draws)
 
 
 GREEDY = Sampling()

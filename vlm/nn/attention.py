@@ -5,9 +5,11 @@ from functools import partial
 from torch import Tensor, nn
 
 from vlm.kernels.attention import attention
+from vlm.kernels.paged_attention import Turn, is_fused
 from vlm.kernels.rope import rotate
 from vlm.nn.cache import Step
 from vlm.nn.context import Context
+from vlm.nn.decoding import thin_side_by_side
 from vlm.nn.linear import Linear, side_by_side
 from vlm.nn.norm import Norm
 from vlm.nn.parameters import Init
@@ -50,19 +52,32 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """(T, width) -> (T, this rank's heads × head width)."""
-        projected = side_by_side(x, self.q_proj, self.k_proj, self.v_proj)
+        project = thin_side_by_side if isinstance(context.cache, Step) else side_by_side
+        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (each.unflatten(1, (-1, self.head_width)) for each in projected)
         if self.gated:
             return self._attend(q[:, 0::2], k, v, context) * q[:, 1::2].flatten(1).sigmoid()
         return self._attend(q, k, v, context)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        q, k = self.q_norm(q), self.k_norm(k)
-        if context.rotation is not None:
-            q, k = rotate(q, k, context.rotation)
+        if (turn := self._turn_for_the_cache(q, context)) is None:
+            q, k = self.q_norm(q), self.k_norm(k)
+            if context.rotation is not None:
+                q, k = rotate(q, k, context.rotation)
 
         if (cache := context.cache) is None:
             return attention(q, k, v, context.boundaries, self.scale).flatten(1)
         if isinstance(cache, Step):
-            return cache.attend(self, q, k, v, self.scale).flatten(1)
-        return cache.attend(self, q, k, v, partial(attention, scale=self.scale)).flatten(1)
+            return cache.attend(self, q, k, v, self.scale, turn=turn).flatten(1)
+        return cache.attend(self, q, k, v, partial(attention, scale=self.scale), turn).flatten(1)
+
+    def _turn_for_the_cache(self, q: Tensor, context: Context) -> Turn | None:
+        """The norms and RoPE, if the cache can apply them as it writes."""
+        rotation, q_norm, k_norm = context.rotation, self.q_norm, self.k_norm
+        if context.cache is None or rotation is None or 2 * rotation.shape[2] < self.head_width:
+            return None
+        if not is_fused(q.device, q.dtype, self.head_width):
+            return None
+        if not (isinstance(q_norm, Norm) and isinstance(k_norm, Norm)):
+            return Turn(rotation)
+        return Turn(rotation, q_norm.weight, k_norm.weight, q_norm.eps) if q_norm.is_plain_rms else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vlm.batch import Boundaries
-from vlm.kernels.paged_attention import PageTable, paged_attention
+from vlm.kernels.paged_attention import PageTable, Turn, paged_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor, Boundaries], Tensor]
 
@@ -52,12 +52,17 @@ class _Pass:
 
     def remember(self, mixer: nn.Module, states: Tensor) -> None:
         """(B, ...), after each sequence's last token."""
-        _write(self.cache.states, mixer, len(self.cache.table), self.seats, states)
+        _pool(self.cache.states, mixer, len(self.cache.table), states).index_copy_(0, self.seats, states)
 
-    def _store(self, mixer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _store(self, mixer: nn.Module, q: Tensor, k: Tensor, v: Tensor, turn: Turn | None) -> tuple[Tensor, ...]:
+        """The queries, and the pools of keys and values."""
         cache = self.cache
-        keys = _write(cache.keys, mixer, cache.pages, self.pages, k)
-        return keys, _write(cache.values, mixer, cache.pages, self.pages, v)
+        keys, values = _pool(cache.keys, mixer, cache.pages, k), _pool(cache.values, mixer, cache.pages, v)
+        if turn is None:
+            return q, keys.index_copy_(0, self.pages, k), values.index_copy_(0, self.pages, v)
+        from vlm.kernels.paged_attention.store import turn_and_store
+
+        return turn_and_store(q, k, v, turn, keys, values, self.pages), keys, values
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +72,19 @@ class Prefill(_Pass):
     last: Tensor  # (B,) each prompt's last among the new tokens
     rows: Tensor  # (T,) the new tokens in the stream
     stream: Tensor  # (S,) its pages
-    boundaries: Boundaries  # and its boundaries
+    queries: Tensor  # (S,) its tokens among the new ones. Any will do for one that was there already
+    boundaries: Boundaries  # the stream's
 
-    def attend(self, mixer: nn.Module, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
-        """`attend` is training's kernel. The tokens that were there already give it zeros for queries."""
-        k, v = (pool.index_select(0, self.stream) for pool in self._store(mixer, k, v))
-        q = q.new_zeros(len(k), *q.shape[1:]).index_copy_(0, self.rows, q)
+    def attend(
+        self, mixer: nn.Module, q: Tensor, k: Tensor, v: Tensor, attend: Attend, turn: Turn | None = None
+    ) -> Tensor:
+        """`attend` is training's kernel."""
+        q, keys, values = self._store(mixer, q, k, v, turn)
+        q, k, v = (
+            q.index_select(0, self.queries),
+            keys.index_select(0, self.stream),
+            values.index_select(0, self.stream),
+        )
         return attend(q, k, v, self.boundaries).index_select(0, self.rows)
 
 
@@ -85,12 +97,21 @@ class Step(_Pass):
     def recall(self, mixer: nn.Module) -> Tensor:
         return self.cache.states[mixer].index_select(0, self.seats)
 
-    def attend(self, mixer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float = 0.0) -> Tensor:
-        table = PageTable(self.cache.table, self.seats, self.lengths)
-        return paged_attention(q, *self._store(mixer, k, v), table, scale, cap)
+    def attend(
+        self,
+        mixer: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        cap: float = 0.0,
+        turn: Turn | None = None,
+    ) -> Tensor:
+        q, keys, values = self._store(mixer, q, k, v, turn)
+        return paged_attention(q, keys, values, PageTable(self.cache.table, self.seats, self.lengths), scale, cap)
 
 
-def _write(tensors: dict[nn.Module, Tensor], mixer: nn.Module, size: int, rows: Tensor, values: Tensor) -> Tensor:
+def _pool(tensors: dict[nn.Module, Tensor], mixer: nn.Module, size: int, like: Tensor) -> Tensor:
     if mixer not in tensors:
-        tensors[mixer] = values.new_zeros(size, *values.shape[1:])
-    return tensors[mixer].index_copy_(0, rows, values)
+        tensors[mixer] = like.new_zeros(size, *like.shape[1:])
+    return tensors[mixer]

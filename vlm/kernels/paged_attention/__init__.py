@@ -23,6 +23,15 @@ class PageTable(NamedTuple):
     lengths: Tensor  # (B,)
 
 
+class Turn(NamedTuple):
+    """What `store.turn_and_store` does to queries and keys: an RMSNorm if there are gains, and RoPE on all channels."""
+
+    rotation: Tensor
+    q_gain: Tensor | None = None
+    k_gain: Tensor | None = None
+    eps: float = 0.0
+
+
 def paged_attention(
     q: Tensor, keys: Tensor, values: Tensor, table: PageTable, scale: float, cap: float = 0.0
 ) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from vlm.kernels.attention.tiles import product
 
 PROGRAMS, MOST_SPLITS = 512, 32
+TILE_BYTES, WARPS, STAGES = 16384, 4, 2
 SMALLEST_SIDE = 16  # of `tl.dot`
 
 
@@ -20,20 +21,21 @@ def attend(
     rows, key_side, value_side = (
         max(SMALLEST_SIDE, triton.next_power_of_2(size)) for size in (heads // key_heads, key_width, value_width)
     )
-    sums = q.new_empty(count, heads, splits, value_width, dtype=torch.float32)
-    largest, totals = q.new_empty(2, count, heads, splits, dtype=torch.float32)
-    _attend_split[count, key_heads, splits](
+    out = q.new_empty(count, heads, value_width)
+    sums = out if splits == 1 else q.new_empty(count, heads, splits, value_width, dtype=torch.float32)
+    largest, totals = (q.new_empty(count, heads, splits, dtype=torch.float32) for _ in "lt")
+    _attend_split[key_heads, count, splits](
         q, keys, values, pages, seats, lengths, sums, largest, totals, pages.stride(0), scale,
         CAP=cap, HEADS=heads, KEY_HEADS=key_heads, VALUE_HEADS=value_heads, KEY_WIDTH=key_width,
         VALUE_WIDTH=value_width, SPLITS=splits, ROWS=rows, KEY_SIDE=key_side, VALUE_SIDE=value_side,
-        TOKENS=64 if value_side * q.element_size() <= 256 else 16, num_stages=2,
+        TOKENS=min(64, TILE_BYTES // (value_side * q.element_size())), num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
-    out = q.new_empty(count, heads, value_width)
-    _join_splits[(count * heads,)](sums, largest, totals, out, SPLITS=splits, WIDTH=value_width, SIDE=value_side)
+    if splits > 1:
+        _join_splits[(count * heads,)](sums, largest, totals, out, SPLITS=splits, WIDTH=value_width, SIDE=value_side)
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["Seats", "Lengths"])
 def _attend_split(
     Q, K, V, Pages, Seats, Lengths, Sums, Largest, Totals, table_width, scale,
     CAP: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr,
@@ -41,7 +43,7 @@ def _attend_split(
     ROWS: tl.constexpr, KEY_SIDE: tl.constexpr, VALUE_SIDE: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    sequence, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    key_head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     value_head = key_head // (KEY_HEADS // VALUE_HEADS)
     length, table = tl.load(Lengths + sequence).to(tl.int32), Pages + tl.load(Seats + sequence) * table_width
     share = tl.cdiv(length, SPLITS * TOKENS) * TOKENS
@@ -72,6 +74,8 @@ def _attend_split(
         largest, total = new_largest, total * shrink + tl.sum(weights, 1)
 
     parts = heads * SPLITS + split
+    if SPLITS == 1:  # then the sums are the result
+        out /= total[:, None]
     tl.store(Sums + parts[:, None] * VALUE_WIDTH + value_channels[None, :], out, mask=is_head[:, None] & in_value)
     tl.store(Largest + parts, largest, mask=is_head)
     tl.store(Totals + parts, total, mask=is_head)

@@ -1,0 +1,50 @@
+"""Records CUDA graphs at little cost, since a run that learns from rewards needs new ones at each of its steps.
+
+`torch.cuda.graph` would first hand all cached memory back to the driver, from which training then has to fetch it.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+SPARE_BYTES = 4 << 30  # of the driver's; while a graph is recorded, the allocator cannot free its cache for more
+
+
+class Recorder:
+    """Its graphs share their memory, so they must not run at the same time, and each overwrites the others' results."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._latest = torch.cuda.Stream(device), list[torch.cuda.CUDAGraph]()
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        """`work` also runs once, which compiles its kernels."""
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(self._stream):
+                work()
+                if torch.cuda.mem_get_info(self._stream.device)[0] < SPARE_BYTES:
+                    torch.cuda.empty_cache()
+                graph.capture_begin(*(each.pool() for each in self._latest), capture_error_mode="thread_local")
+                try:
+                    result = work()
+                finally:
+                    graph.capture_end()
+        finally:
+            usual.wait_stream(self._stream)
+        self._latest = [graph]  # a pool lives as long as one of its graphs
+        return graph, result
+
+
+_idle: defaultdict[torch.device, list[Recorder]] = defaultdict(list)
+
+
+def recorder_for(owner: object, device: torch.device) -> Recorder:
+    """When its owner is gone, it serves the next with the memory that it has."""
+    idle = _idle[device]
+    recorder = idle.pop() if idle else Recorder(device)
+    weakref.finalize(owner, idle.append, recorder)
+    return recorder
