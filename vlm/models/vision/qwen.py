@@ -11,7 +11,7 @@ from torch import Tensor
 from vlm.batch import Grid
 from vlm.kernels.attention import Spans, span_attention
 from vlm.kernels.linear import linear
-from vlm.kernels.rope import turned
+from vlm.kernels.rope import rotate
 from vlm.models.conversion import Conversion, Place
 from vlm.models.vision.clip import CLIP
 from vlm.models.vision.config import PackedConfig, VisionConfig
@@ -30,7 +30,7 @@ class PackedBlock(TowerBlock):
         rotation, offsets = layout
         q, k, v = (project(x).unflatten(1, (self.heads, -1)) for project in (self.q_proj, self.k_proj, self.v_proj))
         spans, scale = Spans.within(offsets, len(x)), q.shape[2] ** -0.5
-        return self.out_proj(span_attention(turned(q, rotation), turned(k, rotation), v, spans, scale).flatten(1))
+        return self.out_proj(span_attention(*rotate(q, k, rotation), v, spans, scale).flatten(1))
 
 
 class GatedBlock(PackedBlock):
