@@ -90,6 +90,8 @@ def norm(width):
 def rope():
     q, k = empty(32, 64), empty(8, 64)
     rope_kernels.rotate_into(q, k, q, k, empty(2, 32, dtype=torch.float32), True)
+    rope_kernels.norm_and_rotate(q, q, q[0, 0], q.float(), 1e-6)
+    rope_kernels.norm_and_rotate_backward(q, q.float(), q, q, q[0, 0], q.float(), 1e-6)
 
 
 def adamw():

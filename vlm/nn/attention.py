@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from vlm.kernels.attention import attention
 from vlm.kernels.paged_attention import Turn, is_fused
 from vlm.kernels.rope import rotate
+from vlm.kernels.rope.normed import normed_and_turned
 from vlm.nn.cache import Step
 from vlm.nn.context import Context
 from vlm.nn.decoding import thin_side_by_side
@@ -61,15 +62,23 @@ class Attention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         if (turn := self._turn_for_the_cache(q, context)) is None:
-            q, k = self.q_norm(q), self.k_norm(k)
-            if context.rotation is not None:
-                q, k = rotate(q, k, context.rotation)
+            q, k = self._turned(q, k, context.rotation)
 
         if (cache := context.cache) is None:
             return attention(q, k, v, context.boundaries, self.scale).flatten(1)
         if isinstance(cache, Step):
             return cache.attend(self, q, k, v, self.scale, turn=turn).flatten(1)
         return cache.attend(self, q, k, v, partial(attention, scale=self.scale), turn).flatten(1)
+
+    def _turned(self, q: Tensor, k: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor]:
+        q_norm, k_norm = self.q_norm, self.k_norm
+        if rotation is None:
+            return q_norm(q), k_norm(k)
+        if not (isinstance(q_norm, Norm) and isinstance(k_norm, Norm)):
+            return rotate(q, k, rotation)
+        return normed_and_turned(q, q_norm.gain, q_norm.eps, rotation), normed_and_turned(
+            k, k_norm.gain, k_norm.eps, rotation
+        )
 
     def _turn_for_the_cache(self, q: Tensor, context: Context) -> Turn | None:
         """The norms and RoPE, if the cache can apply them as it writes."""

@@ -44,13 +44,19 @@ class Norm(Layer):
         """Whether the layer is nothing but an RMSNorm that multiplies by its weight."""
         return type(self) is Norm and self.kind == "rms" and not self.centred and self.multiplier is None
 
-    def forward(self, x: Tensor) -> Tensor:
-        replicated = self.tp.fan_out if self.per_head else self.tp.on_stream
-        weight = replicated(local(self.weight))
+    @property
+    def gain(self) -> Tensor:
+        weight = self._replicated(self.weight)
         gain = weight.float() + 1 if self.centred else weight  # bf16 would round a small γ away
-        gain = gain if self.multiplier is None else gain * self.multiplier
+        return gain if self.multiplier is None else gain * self.multiplier
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.gain
         x = x.to(gain.dtype)
         if self.kind == "rms":
-            return F.rms_norm(x, gain.shape, gain, self.eps).to(weight.dtype)
-        bias = replicated(local(self.bias)).to(gain.dtype)
-        return F.layer_norm(x, gain.shape, gain, bias, self.eps).to(weight.dtype)
+            return F.rms_norm(x, gain.shape, gain, self.eps).to(self.weight.dtype)
+        bias = self._replicated(self.bias).to(gain.dtype)
+        return F.layer_norm(x, gain.shape, gain, bias, self.eps).to(self.weight.dtype)
+
+    def _replicated(self, parameter: Tensor) -> Tensor:
+        return (self.tp.fan_out if self.per_head else self.tp.on_stream)(local(parameter))
