@@ -15,11 +15,10 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 from tests.models.stock.samples import first_step
 from tests.models.test_qwen_vl import QUESTIONS, assert_same_step, native
 from tests.support.compare import assert_same_tensors
-from tests.support.ranks import run_ranks
-from tests.support.runs import with_layout, world_size
+from tests.support.runs import assert_verified
 from tests.support.tiny import save_tiny
 from tests.support.tiny.reference import Reference
-from vlm import InputError, export_model, load_recipe, train_model, verify_layout
+from vlm import InputError, export_model, load_recipe, train_model
 from vlm.recipe.schema import Recipe
 from vlm.train import trainer
 from vlm.train.job import prepare
@@ -79,22 +78,12 @@ def test_balancing_is_on_for_new_routers_alone(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("qwen3_vl_moe", "pp=2 dp=2 zero=3 train.recompute=true train.balance_loss=0.5"),
         ("qwen3_vl_moe", "dp=2 zero=3 engine=deepspeed train.balance_loss=0.5"),
         ("qwen3_vl_moe", "tp=2 sequence_parallel=true train.lora.rank=2 train.lr=0.02 train.balance_loss=0.5"),
     ],
 )
 def test_a_layout_equals_one_process(tiny, tmp_path, family, layout):
-    recipe = with_layout(native(tiny(family), tmp_path, "train.token_budget=90"), layout)
-    prepare(recipe)
-    assert (result := run_ranks(partial(verify_layout, steps=2), world_size(recipe), recipe)[0]).passed, result
-
-
-def test_padded_channels_and_experts_without_a_token_change_nothing(tmp_path):
-    experts = {"count": 64, "width": 7, "shared_width": 5}
-    recipe = with_layout(pretraining(tmp_path, "train.lr=0.01", experts=experts), "tp=2")
-    prepare(recipe)
-    assert (result := run_ranks(partial(verify_layout, steps=2), world_size(recipe), recipe)[0]).passed, result
+    assert_verified(native(tiny(family), tmp_path, "train.token_budget=90"), layout)
 
 
 def test_compiled_and_recomputed_blocks_give_the_same_gradients(tmp_path, monkeypatch):

@@ -2,9 +2,10 @@
 
 import os
 import signal
+from functools import partial
 
 from tests.support.ranks import run_ranks
-from vlm import load_recipe, train_model
+from vlm import load_recipe, train_model, verify_layout
 from vlm.train.job import prepare
 from vlm.train.trainer import Trainer
 
@@ -19,7 +20,12 @@ def with_layout(recipe, layout, *more):
 
 
 def world_size(recipe):
-    return (recipe.parallel.dp or 1) * recipe.parallel.tp * recipe.parallel.pp
+    return recipe.parallel.ranks
+
+
+def assert_verified(recipe, layout, steps=2):
+    prepare(recipe := with_layout(recipe, layout))
+    assert (verdict := run_ranks(partial(verify_layout, steps=steps), world_size(recipe), recipe)[0]).passed, verdict
 
 
 def train_on(recipe, layout, until=None):

@@ -20,7 +20,7 @@ from vlm.models.vision.vit import Tower, TowerBlock
 from vlm.nn.balance import Balance
 from vlm.nn.block import Block
 from vlm.nn.cache import Prefill, Step
-from vlm.nn.experts import Routing
+from vlm.nn.experts import Experts, Routing, SparseBlock
 from vlm.nn.parameters import Spec, declared
 from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import ALONE, TensorParallel
@@ -82,6 +82,9 @@ class Model(Trainable):
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, TowerBlock | Block)]
 
+    def experts(self) -> list[Experts]:
+        return [module for module in self.modules() if isinstance(module, Experts)]
+
     def decoder_blocks(self) -> list[nn.Module]:
         return list(self.language.blocks.values())
 
@@ -91,7 +94,11 @@ class Model(Trainable):
 
     def compile_blocks(self, compiler: Callable[..., Forward]) -> None:
         for block in self.blocks():
-            block.forward = _for_any_length(compiler(block.forward, dynamic=False))
+            parts = [(block, "forward")]
+            if isinstance(block, SparseBlock) and block.mlp.experts.ep.size > 1:  # the host reads counts in between
+                parts = [(block, "mix"), (block.mlp.experts, "transform")]
+            for module, method in parts:
+                setattr(module, method, _for_any_length(compiler(getattr(module, method), dynamic=False)))
 
     def stacks(self, keeps_inputs: bool) -> list[Stack]:
         decoder, tp = self.config.language, self.language.tp.size

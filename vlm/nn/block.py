@@ -61,11 +61,14 @@ class Block(nn.Module):
         return self._compute(x, context, rows)
 
     def _compute(self, x: Tensor, context: Context, rows: Tensor | None) -> Any:
+        return self._feed_forward(self.mix(x, context, rows))
+
+    def mix(self, x: Tensor, context: Context, rows: Tensor | None) -> Tensor:
         x, normed = self.around_mixer.fork(x, self.mixer_norm)
         mixed = self.mixer(normed, context)
         if rows is not None:
             x, mixed = x.index_select(0, rows), mixed.index_select(0, rows)
-        return self._feed_forward(self.around_mixer.join(x, self.mixer.o_proj, mixed))
+        return self.around_mixer.join(x, self.mixer.o_proj, mixed)
 
     def _feed_forward(self, x: Tensor) -> Any:
         if self.mlp is None:

@@ -1,13 +1,14 @@
 """A mixture of experts: each token goes through the few SwiGLUs that a router chooses for it. None is ever dropped.
 
-No shape depends on the router's choices, so the host never waits for them. Tensor parallelism splits every expert's
-inner channels, as it does an MLP's.
+Tensor parallelism splits every expert's inner channels, as it does an MLP's. No shape depends on the router's choices,
+so the host never waits for them, unless expert parallelism has to send the tokens to other ranks.
 """
 
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,7 +18,8 @@ from vlm.kernels.linear import linear
 from vlm.nn.block import Block
 from vlm.nn.mlp import SwiGLU
 from vlm.nn.parameters import Init, Layer, Spec, local, uniform, zeros
-from vlm.parallel.tensor import TensorParallel
+from vlm.parallel.group import Group
+from vlm.parallel.tensor import ALONE, TensorParallel
 
 
 class Routing(NamedTuple):
@@ -64,6 +66,12 @@ class GroupedLinear(Layer):
         self.declare("lora_b", replace(weight, shape=(experts, outputs, rank), init=zeros, split=b_split))
         self.lora_scale = scale
 
+    def divide(self, ep: Group) -> None:
+        """Keeps only this rank's experts. Before the layer has storage, and before any of it is frozen."""
+        self.ep = ep
+        for name, spec in self.specs.items():
+            self.declare(name, spec)
+
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         y = grouped_linear(x, local(self.weight), ends)
         if self.lora_scale is None:
@@ -79,17 +87,40 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.count, self.top_k = count, top_k
+        self.ep: Group = ALONE
         self.gate_proj, self.up_proj = (GroupedLinear((count, inner, width), top_k, init, tp, 1) for _ in "gu")
         self.down_proj = GroupedLinear((count, width, inner), top_k, output_init, tp, 2)
+
+    def divide(self, ep: Group) -> None:
+        self.ep = ep
+        for layer in (self.gate_proj, self.up_proj, self.down_proj):
+            layer.divide(ep)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """(T, width) -> this rank's share of the weighted sum of each token's experts."""
         dispatch = Dispatch.of(chosen, self.count)
-        rows, ends = dispatch.spread(x), dispatch.ends
+        weights = weights.flatten().index_select(0, dispatch.order).to(x.dtype)
+        transform = self.transform if self.ep.size == 1 else self._transform_at_their_ranks
+        return dispatch.collect(transform(dispatch.spread(x), weights, dispatch.ends))
+
+    def transform(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """Each row through its expert, times its weight. The rows are sorted by this rank's experts."""
         inner = F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends)
         # Weighting before the last product spares the backward pass its result, which is wider.
-        weights = weights.flatten().index_select(0, dispatch.order).to(x.dtype)
-        return dispatch.collect(self.down_proj(inner * weights[:, None], ends))
+        return self.down_proj(inner * weights[:, None], ends)
+
+    def _transform_at_their_ranks(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        ep = self.ep
+        going = ends.diff(prepend=ends.new_zeros(1)).view(ep.size, -1)
+        coming = ep.swap(going)  # from each rank, for each of this one's experts
+        sent, received = torch.stack([going, coming]).sum(2).tolist()
+        rows, weights = ep.exchange(rows, sent, received), ep.exchange(weights, sent, received)
+        # They arrive sorted by their rank first.
+        own = torch.arange(coming.shape[1], device=rows.device).repeat(ep.size)
+        here = Dispatch.of(own.repeat_interleave(coming.flatten(), output_size=len(rows))[:, None], coming.shape[1])
+        rows = here.spread(rows)
+        rows = here.collect(self.transform(rows, weights.index_select(0, here.order), here.ends))
+        return ep.exchange(rows, received, sent)
 
 
 class Mixture(nn.Module):
@@ -116,10 +147,12 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         weights = routing.probabilities.gather(1, routing.chosen)
-        y = self.experts(x, routing.chosen, weights / weights.sum(1, keepdim=True) if self.normalize else weights)
-        if (shared := self.shared_expert) is not None:
-            y = y + shared.down_proj.product(shared.inner(x) * self.shared_expert_gate(x).sigmoid())
-        return self.tp.leave(y)
+        weights = weights / weights.sum(1, keepdim=True) if self.normalize else weights
+        if (shared := self.shared_expert) is None:
+            return self.tp.leave(self.experts(x, routing.chosen, weights))
+        # In this order FSDP sees the experts' backward pass begin before a recomputation does, and gathers them once.
+        y = shared.down_proj.product(shared.inner(x) * self.shared_expert_gate(x).sigmoid())
+        return self.tp.leave(y + self.experts(x, routing.chosen, weights))
 
 
 class SparseBlock(Block):

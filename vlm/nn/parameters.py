@@ -8,11 +8,13 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Generator, Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from vlm.parallel.group import Group
 from vlm.parallel.tensor import ALONE, TensorParallel
 from vlm.parallel.world import FSDP_DIMENSION
 
@@ -64,8 +66,9 @@ class Spec:
         """In a model whose other tensors have the `usual` one."""
         return torch.uint8 if self.packs else torch.float32 if self.full_precision else usual
 
-    def local_shape(self, tp: TensorParallel) -> tuple[int, ...]:
-        shape = list(self.shape)
+    def local_shape(self, tp: TensorParallel, ep: Group = ALONE) -> tuple[int, ...]:
+        """`ep` divides the first dimension, which is then the experts."""
+        shape = [size if dim else size // ep.size for dim, size in enumerate(self.shape)]
         if self.split is not None:
             shape[self.split] = tp.share_of(math.ceil(shape[self.split] / self.unit)) * self.unit
         return tuple(shape)
@@ -97,11 +100,12 @@ class Layer(nn.Module):
     def __init__(self, tp: TensorParallel = ALONE) -> None:
         super().__init__()
         self.tp = tp
+        self.ep: Group = ALONE
         self.specs: dict[str, Spec] = {}
 
     def declare(self, name: str, spec: Spec, *, buffer: bool = False) -> None:
         self.specs[name] = spec
-        tensor = torch.empty(spec.local_shape(self.tp), dtype=spec.dtype(torch.float32), device="meta")
+        tensor = torch.empty(spec.local_shape(self.tp, self.ep), dtype=spec.dtype(torch.float32), device="meta")
         if buffer:
             self.register_buffer(name, tensor)
         else:
@@ -121,6 +125,7 @@ class Declared:
     attribute: str
     spec: Spec
     tp: TensorParallel
+    ep: Group = ALONE
 
     @property
     def tensor(self) -> Tensor:
@@ -142,11 +147,15 @@ class Declared:
         """This rank's shard of the tensor, or of one laid out `like` it, such as its gradient."""
         spec, tp = self.spec, self.tp
         storage = local((self.tensor if like is None else like).detach())
-        local_shape = spec.local_shape(tp)
+        local_shape = spec.local_shape(tp, self.ep)
         starts = [tp.rank * size if dim == spec.split else 0 for dim, size in enumerate(local_shape)]
+        if self.ep.size > 1:
+            starts[0] += self.ep.rank * local_shape[0]
         if isinstance(self.tensor, DTensor) and self.is_fsdp_sharded:
-            mesh = self.tensor.device_mesh[FSDP_DIMENSION]
-            starts[0] += mesh.get_local_rank() * math.ceil(local_shape[0] / mesh.size())
+            mesh = self.tensor.device_mesh
+            along = cast(tuple[str, ...], mesh.mesh_dim_names).index(FSDP_DIMENSION)
+            dim = cast(Any, self.tensor.placements[along]).dim
+            starts[dim] += mesh.get_local_rank(along) * math.ceil(local_shape[dim] / mesh.size(along))
         bounds = zip(starts, storage.shape, spec.shape, strict=True)
         region = tuple(slice(min(start, whole), min(start + size, whole)) for start, size, whole in bounds)
         return Shard(storage[tuple(slice(part.stop - part.start) for part in region)], region, spec)
@@ -160,7 +169,7 @@ def declared(model: nn.Module) -> dict[str, Declared]:
     if "declarations" in vars(model):
         return dict(vars(model)["declarations"])
     return {
-        f"{path}.{attribute}".lstrip("."): Declared(layer, attribute, spec, layer.tp)
+        f"{path}.{attribute}".lstrip("."): Declared(layer, attribute, spec, layer.tp, layer.ep)
         for path, layer in model.named_modules()
         if isinstance(layer, Layer)
         for attribute, spec in layer.specs.items()

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from vlm.errors import InputError, RunError
+from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.schema import ParallelSection
 
@@ -29,22 +30,34 @@ HOST_PATIENCE = timedelta(hours=6)
 
 @dataclass(frozen=True)
 class World:
-    """The mesh is (pp, replicate, shard, tp). Data-parallel ranks replicate under ZeRO 0 and shard otherwise."""
+    """The mesh is (pp, replicate, shard, tp). Data-parallel ranks replicate under ZeRO 0 and shard otherwise.
+
+    Experts have a mesh of their own over the same ranks, in which `ep` has been taken out of the data-parallel ones.
+    """
 
     mesh: DeviceMesh
+    expert_mesh: DeviceMesh
     device: torch.device
     tp: TensorParallel
+    ep: Group
     hosts: dist.ProcessGroup  # all ranks over gloo, for words that must not wait for the GPU
     hardware: str  # the names of all ranks' devices, each once
 
     @classmethod
     def form(cls, layout: ParallelSection, device: torch.device) -> "World":
         dp = dist.get_world_size() // (layout.pp * layout.tp)
-        replicate, shard = (1, dp) if layout.zero else (dp, 1)
-        sizes = {"pp": layout.pp, "replicate": replicate, FSDP_DIMENSION: shard, "tp": layout.tp}
-        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        tp = TensorParallel.over(mesh.get_group("tp"), layout.sequence_parallel)
-        world = cls(mesh, device, tp, host_group(), device_name(device))
+
+        def new_mesh(copies: int, **inner: int) -> DeviceMesh:
+            replicate, shard = (1, copies) if layout.zero else (copies, 1)
+            sizes = {"pp": layout.pp, "replicate": replicate, FSDP_DIMENSION: shard, **inner, "tp": layout.tp}
+            return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+        mesh = expert_mesh = new_mesh(dp)
+        tp, ep = TensorParallel.over(mesh.get_group("tp"), sequence=layout.sequence_parallel), Group()
+        if layout.ep > 1:
+            expert_mesh = new_mesh(dp // layout.ep, ep=layout.ep)
+            ep = Group.over(expert_mesh.get_group("ep"))
+        world = cls(mesh, expert_mesh, device, tp, ep, host_group(), device_name(device))
         return replace(world, hardware=", ".join(sorted(set(world.gather(world.hardware)))))
 
     @property

@@ -65,7 +65,7 @@ class ModelSection(Section):
     video: Video | None = None
     """Which frames of a clip the model gets. Default: as it was trained here, or else the defaults below."""
     implementation: Implementation = "auto"
-    """Whose modules run the model. auto is native where that has run on a GPU, else transformers."""
+    """Whose modules run the model. auto is native wherever ours compute the model, else transformers."""
     quantize: Quantization | None = None
     """Holds the linear layers of a frozen decoder's blocks in 4 bits. With `train.lora` that is QLoRA."""
 
@@ -423,11 +423,13 @@ class EvalSection(Section):
 
 class ParallelSection(Section):
     dp: PositiveInt | None = None
-    """Data-parallel ranks. Default: 1, or under a launcher the ranks that tp and pp leave."""
+    """Data-parallel ranks. Default: `ep`, or under a launcher the ranks that the other keys leave."""
     tp: PositiveInt = 1
     """Tensor-parallel ranks."""
     pp: PositiveInt = 1
     """Pipeline stages."""
+    ep: PositiveInt = 1
+    """Among how many of the data-parallel ranks a block's experts are divided. It must divide `dp`."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
     """What data-parallel ranks shard: 1 the optimizer's state, 2 also gradients, 3 also parameters."""
     offload: bool = False
@@ -440,6 +442,15 @@ class ParallelSection(Section):
     """torch is FSDP2."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file, for that engine."""
+
+    @property
+    def model_ranks(self) -> int:
+        """Those that work on one micro-batch."""
+        return self.tp * self.pp
+
+    @property
+    def ranks(self) -> int:
+        return (self.dp or self.ep) * self.model_ranks
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 
 from vlm.errors import InputError
 from vlm.recipe.load import RecipeLike, load_recipe
-from vlm.train.fitting import Fit, choose, fastest_fit
+from vlm.train.fitting import Fit, MemoryPlan, choose, fastest_fit
 from vlm.train.footprint import GIB, Device
 from vlm.train.hardware import Hardware
 from vlm.train.job import prepare
@@ -33,8 +33,7 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"{name:<18}{size:8.2f} GiB" for name, size in (*self.parts_gib.items(), ("peak", self.peak_gib))]
-        recomputation = "with" if self.recompute else "without"
-        lines += [f"Micro-batches of up to {self.token_budget:,} tokens, {recomputation} recomputation.", ""]
+        lines += [f"{MemoryPlan(self.token_budget, self.recompute).describe()}.", ""]
         place, words = f"{self.memory_gib:.3g} GiB of {self.device}", " ".join(self.overrides)
         if not self.fits:
             lines += [f"Nothing fits {place}{f', not even {words}' if words else ''}."]

@@ -29,7 +29,7 @@ from vlm.train.step_module import StepModule
 from vlm.train.trainer import Trainer, without_engine
 
 TOLERANCE = 1e-4
-LEAST_LOSS = 0.01  # that an error is relative to, since the terms of a loss may cancel
+LEAST_GRPO_LOSS = 0.01  # that an error is relative to, since a group's advantages cancel
 TRANSFORMERS = "transformers"
 FLOOR = 1e-2  # of the global norm, for tensors whose true gradient is zero
 
@@ -73,6 +73,7 @@ def compare(job: Job, world: World, steps: int) -> Verdict:
         if largest > TOLERANCE:
             return Verdict(False, 0, layers, largest, TRANSFORMERS)
         log.info(f"A few samples have the losses that transformers gives them (off by {largest:.1e}).")
+    least_loss = LEAST_GRPO_LOSS if job.recipe.train.objective == "grpo" else 0.0
     trainer = Trainer(job, world)
     reference = _OneProcess(trainer) if world.is_leader else None
     shapes = {name: each.spec.shape for name, each in declared(outline(job.recipe.train, job.source)).items()}
@@ -99,7 +100,7 @@ def compare(job: Job, world: World, steps: int) -> Verdict:
 
             ranks = world.gather(own_errors)
             errors = {name: max(each[name] for each in ranks) for name in own_errors}
-            errors |= {"loss": _ratio(abs(loss - wanted_loss), max(abs(wanted_loss), LEAST_LOSS))}
+            errors |= {"loss": _ratio(abs(loss - wanted_loss), max(abs(wanted_loss), least_loss))}
             errors |= {"grad_norm": _relative(norm, wanted_norm)}
             for name, error in errors.items():
                 if error > TOLERANCE:

@@ -43,7 +43,7 @@ def check_objective(recipe: Recipe) -> None:
             raise InputError(f"{key} is for ordinary finetuning, and the objective is {train.objective}. Remove it.")
     if train.objective != "grpo":
         return
-    for key in (key for key in ("tp", "pp") if getattr(layout, key) > 1):
+    for key in (key for key in ("tp", "pp", "ep") if getattr(layout, key) > 1):
         raise InputError(
             f"grpo answers with a whole model on each rank, so it takes no parallel.{key}. Use dp and zero."
         )

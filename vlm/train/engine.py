@@ -18,7 +18,7 @@ from vlm.recipe.schema import Recipe
 from vlm.train.loss_scale import LossScale, OutOfRange
 from vlm.train.optimizer import AdamW, clip_scale, fill_missing_gradients, local_gradient
 from vlm.train.pipeline import Pipeline
-from vlm.train.sharding import parallelize
+from vlm.train.sharding import mesh_of, parallelize
 from vlm.train.step_module import StepModule
 
 
@@ -167,12 +167,11 @@ class TorchEngine:
 
     def _is_first_copy(self, name: str, each: Declared) -> bool:
         """Whether this rank counts the tensor towards the gradient's norm, which takes every entry once."""
-        world = self._world
         copies_along = ["replicate"]
         copies_along += [] if each.is_fsdp_sharded else [FSDP_DIMENSION]
         copies_along += ["tp"] if each.spec.split is None else []
         copies_along += ["pp"] if name == EMBEDDING else []
-        return not any(world.rank_along(dimension) for dimension in copies_along)
+        return not any(mesh_of(each, self._world).get_local_rank(dimension) for dimension in copies_along)
 
 
 def _sum_of_squares(tensors: list[Tensor], world: World) -> Tensor:

@@ -11,6 +11,7 @@ from vlm.console import quiet
 from vlm.data.packing import group_examples, group_outlines, spread
 from vlm.errors import InputError
 from vlm.models.config import ModelConfig
+from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.load import load_recipe
 from vlm.train.footprint import MARGIN, Device, Footprint, copied_for_answers, feature_cache_bytes, footprint
@@ -108,7 +109,7 @@ def fastest_fit(job: Job, device: Device) -> Fit:
         fits = []
         for layout in layouts:
             with suppress(InputError):  # a layout that this model does not take
-                fits.append(fit(job, device, [*changes, *layout]))
+                fits.append(fit(job, device, [*changes, *layout]) if changes or layout else tried[0])
         if fitting := [each for each in fits if each.fits]:
             return min(fitting, key=_slowdown)
         tried += fits
@@ -117,13 +118,10 @@ def fastest_fit(job: Job, device: Device) -> Fit:
 
 def _footprints(job: Job, device: Device) -> list[Footprint]:
     """Of the first rank of each stage."""
-    layout, footprints = job.recipe.parallel, []
+    layout = job.recipe.parallel
     tp = TensorParallel(layout.tp, sequence=layout.sequence_parallel and layout.tp > 1)
-    for stage in plan_stages(job) if layout.pp > 1 else [None]:
-        model = job.source.new_model(job.recipe.train.lora, tp, stage)
-        model.freeze(job.recipe.train.freeze)
-        footprints.append(footprint(job, model, device))
-    return footprints
+    stages = plan_stages(job) if layout.pp > 1 else [None]
+    return [footprint(job, job.share(tp, Group(layout.ep), stage), device) for stage in stages]
 
 
 def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:

@@ -115,7 +115,7 @@ def copied_for_answers(job: Job) -> int:
     """The parameters that a rank holds beside its share while it answers questions: all, unless its share is all."""
     layout = job.recipe.parallel
     is_sharded = layout.zero == 3 and (layout.dp != 1 or layout.engine == "deepspeed")
-    is_split = is_sharded or layout.tp * layout.pp > 1
+    is_split = is_sharded or layout.tp * layout.pp * layout.ep > 1
     return sum(outline(job.recipe.train, job.source).count_parameters().values()) if is_split else 0
 
 

@@ -24,10 +24,13 @@ from vlm.models.compose import NOUNS, as_started, base_named
 from vlm.models.config import AnyConfig
 from vlm.models.families import FAMILIES
 from vlm.models.language import DECODERS
-from vlm.models.model import AnyModel
+from vlm.models.model import AnyModel, Model
 from vlm.models.stock.config import StockConfig
 from vlm.nn.linear import SMALLEST_FLOAT8_SIDE, Linear
 from vlm.nn.parameters import declared
+from vlm.parallel.group import Group
+from vlm.parallel.stage import Stage
+from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.ignored import ignored_keys
 from vlm.recipe.load import load_recipe
 from vlm.recipe.paths import RUN_MARK
@@ -71,6 +74,14 @@ class Job:
         """In a step."""
         train = self.recipe.train
         return self.least_budget * train.batch_size * (train.grpo.group if train.objective == "grpo" else 1)
+
+    def share(self, tp: TensorParallel, ep: Group, stage: Stage | None) -> AnyModel:
+        """The part of the model that a rank in these places computes with, on the meta device."""
+        model = self.source.new_model(self.recipe.train.lora, tp, stage)
+        for experts in model.experts() if isinstance(model, Model) else ():
+            experts.divide(ep)
+        model.freeze(self.recipe.train.freeze)
+        return model
 
 
 def prepare(
@@ -222,20 +233,19 @@ def outline(train: TrainSection, source: ModelSource) -> AnyModel:
 
 
 def _resolve_layout(layout: ParallelSection, launched_ranks: int | None) -> ParallelSection:
-    model_ranks = layout.tp * layout.pp
-    dp = layout.dp or max(1, (launched_ranks or 1) // model_ranks)
-    if launched_ranks is not None and dp * model_ranks != launched_ranks:
+    layout = layout.replace(dp=layout.dp or max(1, (launched_ranks or layout.ranks) // layout.model_ranks))
+    if launched_ranks is not None and layout.ranks != launched_ranks:
         raise InputError(
-            f"The launcher started {launched_ranks} rank(s), but dp={dp} × tp={layout.tp} × pp={layout.pp} needs "
-            f"{dp * model_ranks}. Change the one or the other."
+            f"The launcher started {launched_ranks} rank(s), but dp={layout.dp} × tp={layout.tp} × pp={layout.pp} "
+            f"needs {layout.ranks}. Change the one or the other."
         )
-    return layout.replace(dp=dp)
+    return layout
 
 
 def _check_layout(layout: ParallelSection, config: AnyConfig) -> None:
     if isinstance(config, StockConfig):
         remedy = "Use parallel.dp, with parallel.zero=3 if one rank cannot hold it."
-        for key in ("tp", "pp"):
+        for key in ("tp", "pp", "ep"):
             if getattr(layout, key) > 1:
                 raise InputError(
                     f"parallel.{key} needs a native model ({', '.join([*FAMILIES, *DECODERS])}), and this one runs on "
@@ -243,12 +253,22 @@ def _check_layout(layout: ParallelSection, config: AnyConfig) -> None:
                 )
         return
     decoder = config.language
+    if layout.ep > 1:
+        _check_experts(layout, decoder.experts.count if decoder.experts and decoder.sparse_blocks else 0)
     if layout.pp > decoder.layers:
         raise InputError(f"parallel.pp={layout.pp} is more than the decoder's {decoder.layers} layers. Lower it.")
     if decoder.has_heads and layout.tp > decoder.heads:
         raise InputError(f"parallel.tp={layout.tp} is more than the decoder's {decoder.heads} heads. Lower it.")
     if decoder.has_attention and decoder.key_heads % layout.tp:
         log.info(f"{decoder.key_heads} key heads do not divide by tp={layout.tp}, so some ranks hold blank ones.")
+
+
+def _check_experts(layout: ParallelSection, experts: int) -> None:
+    if not experts:
+        raise InputError(f"parallel.ep={layout.ep} divides a model's experts, and this one has none. Remove it.")
+    for count, what in ((experts, f"a block's {experts} experts"), (layout.dp, f"parallel.dp={layout.dp}")):
+        if count and count % layout.ep:
+            raise InputError(f"parallel.ep={layout.ep} does not divide {what}. Choose a number that does.")
 
 
 def _check_rates(train: TrainSection, _: ModelSource) -> None:

@@ -71,7 +71,7 @@ def shrink(plan: MemoryPlan, tokens: int, job: Job) -> MemoryPlan | None:
 
 def can_gather(job: Job) -> bool:
     """Whether each rank can answer questions alone with the weights that train, once ZeRO has gathered them."""
-    return job.recipe.parallel.tp == job.recipe.parallel.pp == 1
+    return job.recipe.parallel.tp == job.recipe.parallel.pp == job.recipe.parallel.ep == 1
 
 
 def scoring_fault(job: Job, model: AnyModel, world: World) -> str | None:
@@ -87,5 +87,5 @@ def scoring_fault(job: Job, model: AnyModel, world: World) -> str | None:
     return (
         f"On this layout, eval needs a whole copy of the model on one rank. That takes {copy / GIB:.3g} GiB, "
         f"and training leaves {max(free, 0) / GIB:.3g}. Set eval=null and run `vlm eval` on the checkpoints, "
-        "or use a layout without tp, pp and ZeRO 3, which needs no copy."
+        "or use a layout without tp, pp, ep and ZeRO 3, which needs no copy."
     )

@@ -35,7 +35,7 @@ def run_on_ranks(work: Callable[..., T], recipe: Recipe, *hooks: Hook) -> T:
     with interruptible():
         job = prepare(recipe, launched)
     layout = job.recipe.parallel
-    ranks = (layout.dp or 1) * layout.tp * layout.pp
+    ranks = layout.ranks
     if ranks == 1:
         with joined(layout) as world:
             return work(job, world, *hooks)

@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from vlm.models.trainable import part_of
+from vlm.nn.experts import Experts, GroupedLinear
 from vlm.nn.parameters import Declared, declared, local
 from vlm.parallel.world import FSDP_DIMENSION, World
 from vlm.recipe.schema import Recipe
@@ -29,8 +31,12 @@ def parallelize(step_module: StepModule, recipe: Recipe, world: World) -> None:
     def is_for_fsdp(name: str, each: Declared) -> bool:
         if each.spec.full_precision or not (world.dp > 1 or mixed or layout.offload):
             return False
+        if each.tensor.requires_grad:
+            return True
+        if each.ep.size > 1:
+            return layout.zero == 3 and (world.dp > layout.ep or layout.offload)
         # A frozen tower stays whole: with cached features, ranks do not run it in step with each other.
-        return each.tensor.requires_grad or (layout.zero == 3 and (part_of(name) != "vision" or model.trains_tower))
+        return layout.zero == 3 and (part_of(name) != "vision" or model.trains_tower)
 
     outside = [each for name, each in tensors.items() if not is_for_fsdp(name, each)]
     for each in tensors.values():
@@ -44,23 +50,42 @@ def parallelize(step_module: StepModule, recipe: Recipe, world: World) -> None:
         local(each.tensor.detach()).zero_()
 
 
+def mesh_of(each: Declared, world: World) -> DeviceMesh:
+    return world.expert_mesh if each.ep.size > 1 else world.mesh
+
+
+def fsdp_dimension(each: Declared, shards: int) -> int:
+    """The first, but for a stack of experts that FSDP would have to pad with further ones."""
+    shape = each.spec.local_shape(each.tp, each.ep)
+    is_stack = isinstance(each.layer, GroupedLinear)
+    return next((dim for dim, size in enumerate(shape) if is_stack and dim != each.spec.split and not size % shards), 0)
+
+
 def _distributed(storage: Tensor, each: Declared, world: World) -> Tensor:
     if world.tp.size == 1 or each.is_buffer:
         return storage
     placement = Replicate() if each.spec.split is None else Shard(each.spec.split)
-    return DTensor.from_local(storage, world.mesh["tp"], [placement], run_check=False)
+    return DTensor.from_local(storage, mesh_of(each, world)["tp"], [placement], run_check=False)
 
 
 def _fully_shard(step_module: StepModule, outside: set[Tensor], recipe: Recipe, world: World, mixed: bool) -> None:
     layout = recipe.parallel
-    is_replicated = world.ranks_along("replicate") > 1
     compute, reduce = (compute_dtype(recipe), torch.float32) if mixed else (None, None)
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if layout.offload else OffloadPolicy()
-    blocks = [block for block in step_module.model.blocks() if not outside.issuperset(block.parameters())]
-    for module in [*blocks, step_module]:
+    model = step_module.model
+    divided = [module for module in model.modules() if isinstance(module, Experts) and module.ep.size > 1]
+    placements = {
+        each.tensor: Shard(fsdp_dimension(each, mesh_of(each, world)[FSDP_DIMENSION].size()))
+        for each in declared(model).values()
+        if isinstance(each.layer, GroupedLinear)
+    }
+    inner = [module for module in (*divided, *model.blocks()) if not outside.issuperset(module.parameters())]
+    for module in [*inner, step_module]:
+        mesh = world.expert_mesh if isinstance(module, Experts) else world.mesh
         unit = fully_shard(
             module,
-            mesh=world.mesh["replicate", FSDP_DIMENSION] if is_replicated else world.mesh[FSDP_DIMENSION],
+            mesh=mesh["replicate", FSDP_DIMENSION] if mesh["replicate"].size() > 1 else mesh[FSDP_DIMENSION],
+            shard_placement_fn=placements.get,
             # The embedding and the head are needed again the moment the forward pass ends.
             reshard_after_forward=layout.zero == 3 and module is not step_module,
             mp_policy=MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False),

@@ -138,7 +138,7 @@ class Trainer:
 
     @contextmanager
     def for_inference(self, shares_features: bool = False) -> Iterator[AnyModel]:
-        """A model on the very weights that train, for a layout without tp and pp. Every rank must enter.
+        """A model on the very weights that train, for a layout without tp, pp and ep. Every rank must enter.
 
         Its modules are its own, so that training's mode, hooks and compiled graphs stay untouched.
         """
@@ -287,9 +287,7 @@ class Trainer:
 def share_of_model(job: Job, world: World) -> AnyModel:
     """This rank's, on the meta device."""
     stage = plan_stages(job)[world.rank_along("pp")] if job.recipe.parallel.pp > 1 else None
-    model = job.source.new_model(job.recipe.train.lora, world.tp, stage)
-    model.freeze(job.recipe.train.freeze)
-    return model
+    return job.share(world.tp, world.ep, stage)
 
 
 def without_engine(

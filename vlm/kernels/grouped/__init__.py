@@ -19,6 +19,8 @@ MOST_GROUPS = 1023  # of PyTorch's product
 @torch.library.custom_op("vlm::grouped_linear", mutates_args=())
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """(rows, in) × (groups, out, in) -> (rows, out)."""
+    if not len(x):
+        return x.new_empty(0, weight.shape[1])
     x = x.contiguous()
     if _suits_pytorch(x, weight, ends):
         return F.grouped_mm(x, weight.mT, offs=ends)
@@ -31,6 +33,8 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 @torch.library.custom_op("vlm::grouped_weight_gradient", mutates_args=())
 def _weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    if not len(x):
+        return x.new_zeros(len(ends), grad.shape[1], x.shape[1])
     grad, x = grad.contiguous(), x.contiguous()
     if _suits_pytorch(grad, x, ends):
         return F.grouped_mm(grad.T, x, offs=ends)

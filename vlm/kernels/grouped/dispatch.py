@@ -49,4 +49,5 @@ class _Move(torch.autograd.Function):
 def _move(x: Tensor, order: Tensor, rows: Tensor, spreads: bool) -> Tensor:
     if spreads:
         return x.index_select(0, order // rows.shape[1])
-    return x.index_select(0, rows.flatten()).view(-1, rows.shape[1], x.shape[1]).sum(1)
+    x = x.index_select(0, rows.flatten())
+    return x if rows.shape[1] == 1 else x.view(-1, rows.shape[1], x.shape[1]).sum(1)

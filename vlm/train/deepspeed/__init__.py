@@ -19,6 +19,8 @@ def check_deepspeed(recipe: Recipe, model: AnyModel) -> None:
         raise InputError(f"The deepspeed engine runs ZeRO 1 to 3. Set parallel.zero to one of them, {OR_TORCH}.")
     if layout.pp > 1:
         raise InputError(f"The deepspeed engine has no pipelines. Remove parallel.pp={layout.pp}, {OR_TORCH}.")
+    if layout.ep > 1:
+        raise InputError(f"The deepspeed engine cannot divide experts. Remove parallel.ep={layout.ep}, {OR_TORCH}.")
     if train.optimizer_state == "bf16":
         raise InputError(f"The deepspeed engine keeps fp32 moments. Remove train.optimizer_state=bf16, {OR_TORCH}.")
     if train.precision == "fp16":
