@@ -45,7 +45,10 @@ def predict(
     ] = None,
     max_tiles: Annotated[int | None, Option(min=1, help="The most tiles for one image, in a model that tiles.")] = None,
     precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU that has it.")] = "auto",
-    batch_size: Annotated[int, Option(min=1, help="The most answers at once on a device.")] = 64,
+    batch_size: Annotated[
+        int | None,
+        Option(min=1, help="The most answers at once on a device. Default: 64, or 256 on a GPU of 32 GiB or more."),
+    ] = None,
     devices: Annotated[int | None, Option(min=1, help="Processes, each with a model. Default: one a GPU.")] = None,
     images: Images = None,
     split: Annotated[

@@ -26,7 +26,8 @@ from vlm.prediction.media import own_rows
 from vlm.prediction.output import Output, as_json, with_answer
 from vlm.recipe.given import as_source
 
-BATCH_SIZE = 64
+BATCH_SIZE, LARGE_BATCH_SIZE = 64, 256
+LARGE_GPU_BYTES = 32 << 30
 
 
 def predict(
@@ -42,7 +43,7 @@ def predict(
     special_tokens: Sequence[str] = (),
     max_tiles: int | None = None,
     precision: str = "auto",
-    batch_size: int = BATCH_SIZE,
+    batch_size: int | None = None,
     devices: int | None = None,
     images: str | Path | None = None,
     split: str | None = None,
@@ -68,7 +69,9 @@ def predict(
     if 0 < (gpus := torch.cuda.device_count()) < (devices or 0):
         raise InputError(f"--devices is {devices}, and this machine has {gpus} GPU(s). Lower it.")
     special_tokens = (special_tokens,) if isinstance(special_tokens, str) else tuple(special_tokens)
-    decoding = Decoding(max_new_tokens, special_tokens, batch_size, _read_schema(schema), sampling)
+    decoding = Decoding(
+        max_new_tokens, special_tokens, batch_size or _usual_batch_size(), _read_schema(schema), sampling
+    )
     reading = Reading(images, split or "test", subset, encoding, delimiter, sheet, quotes, as_columns(columns))
     own = own_rows(inputs)
     source = as_source(inputs if own is None else own, "inputs")
@@ -121,6 +124,11 @@ class _Tally:
             log.warning(f"{self.failed:,} of {self.rows:,} rows have an `error`. The first is {self.first_failure}")
 
 
+def _usual_batch_size() -> int:
+    is_large = torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory >= LARGE_GPU_BYTES
+    return LARGE_BATCH_SIZE if is_large else BATCH_SIZE
+
+
 def _check_types(arguments: Mapping[str, object], kind: Any, wanted: str) -> None:
     for name, value in arguments.items():
         if not isinstance(value, kind):
@@ -129,7 +137,7 @@ def _check_types(arguments: Mapping[str, object], kind: Any, wanted: str) -> Non
 
 def _check_counts(arguments: Mapping[str, int | None]) -> None:
     for name, value in arguments.items():
-        if (value is not None or name == "batch_size") and (not isinstance(value, int) or value < 1):
+        if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
