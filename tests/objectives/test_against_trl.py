@@ -113,10 +113,9 @@ def test_without_a_reference(base, tmp_path, objective, monkeypatch):
 
 
 @pytest.mark.parametrize(("beta", "mask_cut"), [(0, False), (0.5, True)])
-def test_grpo(base, tmp_path, beta, mask_cut, monkeypatch):
+def test_grpo(base, tmp_path, beta, mask_cut):
     from trl import GRPOConfig, GRPOTrainer
 
-    monkeypatch.setattr("vlm.train.job.check_objective", lambda _: None)  # a KL term on whole weights, to compare them
     rewards = f"train.grpo.rewards={{'{tmp_path}/rewards.py:even_rows': 2}}"
     settings = [rewards, "train.grpo.temperature=0.8", f"train.grpo.beta={beta}", f"train.grpo.mask_cut={mask_cut}"]
     settings += ["train.grpo.max_new_tokens=16", "train.grpo.group=4"]

@@ -1,6 +1,7 @@
 """Each objective on other layouts and modules, across a stop, and what it refuses."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from vlm.models.vision.vit import Tower
 from vlm.objectives.grpo import advantages_of
 from vlm.objectives.rewards import Rewards
 from vlm.objectives.rollouts import Rollout, _reward
+from vlm.recipe.changes import compare_recipes
 from vlm.tools.report import write_report
 from vlm.train.job import prepare
 from vlm.weights.history import History
@@ -146,7 +148,7 @@ def test_rewards_may_be_metrics_and_functions_of_this_process(tmp_path):
     ("objective", "setting", "message"),
     [
         ("grpo", "parallel.tp=2", "no parallel.tp"),
-        ("grpo", "train.grpo.beta=0.1", "needs train.lora"),
+        ("grpo", "train.grpo.beta=0.1 parallel.engine=deepspeed", "needs parallel.engine=torch"),
         ("grpo", "train.grpo.rewards={exakt: 1}", "Did you mean exact"),
         ("dpo", "train.label_smoothing=0.1", "label_smoothing"),
         ("dpo", "train.objective=sft", "train.objective=dpo"),
@@ -155,7 +157,7 @@ def test_rewards_may_be_metrics_and_functions_of_this_process(tmp_path):
 )
 def test_what_cannot_work_is_refused_by_name(tmp_path, objective, setting, message):
     with pytest.raises(InputError, match=message):
-        prepare(recipe_for(tmp_path, objective, setting))
+        prepare(recipe_for(tmp_path, objective, *setting.split(" ", setting.count("=") - 1)))
 
 
 def test_pairs_choose_dpo_and_its_rate(tmp_path):
@@ -248,3 +250,28 @@ def test_a_run_may_be_scored_by_a_function_of_this_process(tmp_path):
     recipe = recipe_for(tmp_path, "simpo", "train.steps=1", images=False)
     section = {"questions": [{"question": "Which?"}], "metric": lambda prediction, row: 0.25, "max_new_tokens": 1}
     assert train_model(recipe, {"eval": section}).score == 25
+
+
+def test_a_reward_may_move_with_its_run(tmp_path):
+    def recipe_in(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        return recipe_for(tmp_path / name, "grpo", images=False)
+
+    old, new = recipe_in("old"), recipe_in("new")
+    assert any("rewards.py" in key for key in compare_recipes(old, new)[0]), "while both are there, it is a choice"
+    shutil.rmtree(tmp_path / "old")
+    assert compare_recipes(old, new) == ({}, ["data.train", "train.grpo.rewards"])
+
+
+@pytest.mark.gpu
+def test_rollouts_on_a_gpu_come_from_the_weights_of_their_step(tmp_path):
+    settings = LORA, "train.precision=bf16", "train.lr=0.05", "train.compile=false", "train.grpo.beta=0.1"
+    with started(recipe_for(tmp_path, "grpo", *settings)) as trainer:
+        for number in (1, 2, 3):
+            trainer.train(number, step := trainer.objective.step(number))
+            now, at_first = (
+                -float(torch.cat([*each.values()]).sum()) for each in (step.loss.seen, step.loss.reference)
+            )
+            surprise = sum(each.surprise for group in trainer.objective.groups for each in group)
+            assert surprise == pytest.approx(now, rel=2e-3)
+    assert abs(surprise - at_first) > 3 * abs(surprise - now)

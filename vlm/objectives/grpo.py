@@ -140,10 +140,14 @@ class Grpo(Objective):
 
     @contextmanager
     def _at_start(self) -> Iterator[None]:
-        weights = self._policy.trained_weights()
-        now = [each.clone() for each in weights]
-        torch._foreach_copy_(weights, [each.to(like.device) for each, like in zip(self._start, weights, strict=True)])
+        self._swap_weights()
         try:
             yield
         finally:
-            torch._foreach_copy_(weights, now)
+            self._swap_weights()
+
+    def _swap_weights(self) -> None:
+        """One at a time, so that neither the device nor the host holds a further copy."""
+        for at, weight in enumerate(self._policy.trained_weights()):
+            other, self._start[at] = self._start[at], weight.to("cpu", copy=True)
+            weight.copy_(other)

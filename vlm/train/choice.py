@@ -47,10 +47,10 @@ def check_objective(recipe: Recipe) -> None:
         raise InputError(
             f"grpo answers with a whole model on each rank, so it takes no parallel.{key}. Use dp and zero."
         )
-    if train.grpo.beta and (train.lora is None or layout.engine != "torch"):
+    if train.grpo.beta and layout.engine != "torch":
         raise InputError(
-            "train.grpo.beta needs train.lora and parallel.engine=torch: it puts the first weights back for a moment, "
-            "and keeps no second model. Set those, or leave it at 0."
+            "train.grpo.beta needs parallel.engine=torch: it puts the first weights back for a moment, "
+            "and keeps no second model. Set that, or leave it at 0."
         )
     if (layout.dp or 1) > 1 and (names := [name for name in train.grpo.rewards if name.startswith(PREFIX)]):
         raise InputError(ONE_PROCESS.format(names[0]))
