@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vlm.evaluate.run import evaluate_model as evaluate_model
     from vlm.generate.dialogue import Dialogue as Dialogue
     from vlm.generate.dialogue import chat as chat
-    from vlm.generate.engine import Sampling as Sampling
+    from vlm.generate.sampling import Sampling as Sampling
     from vlm.prediction.run import predict as predict
     from vlm.recipe.load import load_recipe as load_recipe
     from vlm.recipe.schema import Recipe as Recipe
@@ -29,7 +29,7 @@ _HOMES = {
     "InputError": "vlm.errors",
     "Recipe": "vlm.recipe.schema",
     "RunError": "vlm.errors",
-    "Sampling": "vlm.generate.engine",
+    "Sampling": "vlm.generate.sampling",
     "chat": "vlm.generate.dialogue",
     "check_data": "vlm.tools.check",
     "coord_check": "vlm.tools.coord_check",

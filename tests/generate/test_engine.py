@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from tests.models.test_packing import CONFIG, VOCABULARY, example, pixels
+from tests.support.generators import generate
 from tests.support.models import randomized
 from vlm.batch import IGNORE_INDEX, Example
 from vlm.data.packing import Group, pack
 from vlm.errors import InputError
-from vlm.generate.engine import Sampling, generate
+from vlm.generate.sampling import Sampling
 from vlm.models.language import parse_decoder
 from vlm.models.model import Model
 

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.models.stock.samples import SAMPLES, first_step, recipe_for
 from tests.support.compare import assert_same_tensors
+from tests.support.generators import generate
 from tests.support.ranks import run_ranks
 from tests.support.runs import with_layout, world_size
 from tests.support.tiny import save_tiny
@@ -21,7 +22,6 @@ from vlm import InputError, chat, check_data, export_model, load_recipe, train_m
 from vlm.batch import Example
 from vlm.data.conversation import Conversation
 from vlm.generate.dialogue import user_turn
-from vlm.generate.engine import generate
 from vlm.models.families import Naming, read_config
 from vlm.models.model import tensor_specs
 from vlm.recipe.schema import Recipe

@@ -1,9 +1,24 @@
-"""A model that says what it is told to."""
+"""Asking a model for tokens, and a model that says what it is told to."""
 
 import math
+from contextlib import closing
 
 from vlm.evaluate import answering
-from vlm.generate.generator import Event
+from vlm.generate.engine import events, new_generator
+from vlm.generate.generator import Event, Request
+from vlm.generate.sampling import GREEDY
+
+
+def generate(model, processor, prompts, *, max_new_tokens, sampling=GREEDY):
+    """Each prompt's continuation, without the token that ended it."""
+    answers = {Request(prompt, max_new_tokens, sampling): [] for prompt in prompts}
+    with closing(new_generator(model, processor, batch_size=len(prompts))) as generator:
+        for request in answers:
+            generator.submit(request)
+        for event in events(generator):
+            if event.token is not None:
+                answers[event.request].append(event.token)
+    return list(answers.values())
 
 
 class Scripted:

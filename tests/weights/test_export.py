@@ -9,6 +9,7 @@ import transformers
 from safetensors import SafetensorError
 
 from tests.support.compare import assert_same_tensors
+from tests.support.generators import generate
 from tests.support.stock import (
     COMPOSITES,
     DECODERS,
@@ -28,7 +29,6 @@ from tests.support.stock import (
     write_stock,
 )
 from vlm.errors import InputError, RunError
-from vlm.generate.engine import generate
 from vlm.models.families import Naming
 from vlm.recipe.schema import Lora, ModelSection
 from vlm.weights import tensor_files

@@ -177,12 +177,14 @@ def _goes_on(draft: _Draft, processor: Processor, decoding: Decoding) -> bool:
 
 
 def _text(draft: _Draft, processor: Processor, decoding: Decoding, cut: bool) -> str:
-    text = processor.decode(draft.tokens, keep=decoding.special_tokens).strip()
-    return with_open_tag(text, draft.prompt, processor) if cut else text
+    return answer_text(draft.tokens, draft.prompt, processor, decoding.special_tokens, cut)
 
 
-def with_open_tag(text: str, prompt: Example, processor: Processor) -> str:
+def answer_text(tokens: Sequence[int], prompt: Example, processor: Processor, keep: Sequence[str], cut: bool) -> str:
     """Reasoning that the template opened and a limit cut gets its tag, or it would pass for an answer."""
+    text = processor.decode(tokens, keep=keep).strip()
+    if not cut:
+        return text
     cue = processor.decode(prompt.ids[-CUE_TOKENS:], skip_special=False).rstrip()
     tag = tag_left_open(cue)
     return f"{tag}\n{text}" if tag and cue.endswith(tag) and tag_left_open(tag + text) else text

@@ -142,10 +142,7 @@ class Dialogue:
 
     def _pieces(self, prompt: Example) -> Iterator[str]:
         is_chat = self._processor.has_chat_template
-        # A decoder may drop the space that starts a text, but a continuation needs it.
-        text = TextStream(
-            self._processor, self._special_tokens, [] if is_chat else self._processor.encode_text(["a"])[0]
-        )
+        text = TextStream(self._processor, self._special_tokens)
         if self._request is not None:
             self._generator.cancel(self._request)
         request = self._request = Request(prompt, self._max_new_tokens, self._sampling)

@@ -1,19 +1,18 @@
 """An answer's text, piece by piece."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from vlm.data.processor import Processor
 
 
 class TextStream:
-    """The pieces add up to what decoding all tokens at once gives. Special tokens in `keep` are shown.
+    """The pieces add up to what decoding all tokens at once gives. Special tokens in `keep` are shown."""
 
-    `after` are tokens that come before the text. Without any, a decoder may drop the space that starts it.
-    """
-
-    def __init__(self, processor: Processor, keep: Collection[str] = (), after: Sequence[int] = ()) -> None:
+    def __init__(self, processor: Processor, keep: Collection[str] = ()) -> None:
         self._processor, self._keep = processor, keep
-        self._shown, self._held = list(after), list[int]()  # the last piece's tokens, and those since
+        # A decoder may drop the space that starts a text, but a continuation needs it.
+        lead = [] if processor.has_chat_template else processor.encode_text(["a"])[0]
+        self._shown, self._held = list(lead), list[int]()  # the last piece's tokens, and those since
 
     def add(self, token: int) -> str:
         """Empty while a character is incomplete, since the rest of it may be in the next token."""

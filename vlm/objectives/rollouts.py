@@ -10,7 +10,7 @@ from vlm.batch import IGNORE_INDEX, Example
 from vlm.data.instructions.corpus import Corpus
 from vlm.data.loader import naming_row
 from vlm.errors import InputError, RunError
-from vlm.evaluate.answering import with_open_tag
+from vlm.evaluate.answering import answer_text
 from vlm.evaluate.record import Answer
 from vlm.generate.engine import new_generator
 from vlm.generate.generator import Request
@@ -83,7 +83,6 @@ def _reward(group: list[Rollout], row: int, prompt: Example, corpus: Corpus, rew
     record, conversation, processor = record_at(corpus, row), corpus.conversation(row), corpus.processor
     for rollout in group:
         tokens = rollout.tokens if rollout.cut else rollout.tokens[:-1]
-        text = processor.decode(tokens, keep=corpus.data.special_tokens).strip()
-        text = with_open_tag(text, prompt, processor) if rollout.cut else text
+        text = answer_text(tokens, prompt, processor, corpus.data.special_tokens, rollout.cut)
         rollout.text = processor.in_pixels(text, conversation)
         rollout.rewards = rewards(record, Answer(rollout.text, rollout.cut))

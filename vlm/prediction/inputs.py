@@ -83,7 +83,7 @@ class Inputs:
             posed = {"question": self.prompt} if self.prompt else {"caption": ""}
             fields = {key: value for key, value in roles.items() if key not in QUESTIONS} | posed
         whole = in_fractions(read_entry(fields, conventions, Inferences()).conversation)
-        turns = list(whole.turns[: 1 + max(at for at, turn in enumerate(whole.turns) if turn.role in ("user", "tool"))])
+        turns = list(whole.unanswered().turns)
         if asks and self.prompt:
             warn_once("Where a row has a question of its own, the prompt follows it on a new line.")
             last = max(at for at, turn in enumerate(turns) if turn.role == "user")

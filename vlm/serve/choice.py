@@ -23,7 +23,7 @@ class Choice:
         self._job, self._index, processor = job, index, job.served.processor
         # As in `vlm chat`, an answer has no space around it, and a continued text keeps its own.
         self._strips = processor.has_chat_template
-        self._stream = TextStream(processor, after=[] if self._strips else processor.encode_text(["a"])[0])
+        self._stream = TextStream(processor)
         self._sent = self._held = ""
         self._calls: list[Json] = []
         self._logprobs: list[Json] = []

@@ -7,11 +7,11 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from tests.support.generators import generate
 from tests.support.tokenizers import conversation, stock_inputs, taught
 from vlm.data.conversation import Conversation
 from vlm.data.packing import group_examples, pack
 from vlm.generate.dialogue import user_turn
-from vlm.generate.engine import generate
 from vlm.weights.source import load_model, open_model
 
 pytestmark = pytest.mark.hub

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 
 from tests.models.language.dragon_oracle import Oracle
 from tests.support.compare import assert_same_tensors
+from tests.support.generators import generate
 from tests.support.models import assemble, gradient_shards, randomized, text_example
 from tests.support.ranks import run_ranks
 from vlm.batch import Example
 from vlm.data.packing import group_examples, pack
 from vlm.errors import InputError
-from vlm.generate.engine import Sampling, generate
+from vlm.generate.sampling import Sampling
 from vlm.models.config import ModelConfig
 from vlm.models.language import parse_decoder
 from vlm.models.model import Model

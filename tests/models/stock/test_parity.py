@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM
 
 from tests.models.stock.samples import SAMPLES, first_step, recipe_for
 from tests.support.compare import assert_same_tensors
+from tests.support.generators import generate
 from tests.support.tiny import FAMILIES, LANGUAGE_MODELS
 from tests.support.tiny.reference import Reference
 from vlm import InputError
 from vlm.batch import IGNORE_INDEX
 from vlm.data.conversation import Conversation
 from vlm.generate.dialogue import user_turn
-from vlm.generate.engine import generate
 from vlm.recipe.schema import Recipe
 from vlm.train.job import prepare
 from vlm.weights.source import build_model, resolve_model
