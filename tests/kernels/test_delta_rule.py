@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 from tests.support.compare import assert_same_tensors
-from tests.support.kernels import relative_error
+from tests.support.kernels import interpreted, relative_error
 from tests.support.models import text_example
 from vlm.data.packing import group_examples, pack
 from vlm.kernels import delta_rule as kernel
@@ -59,19 +59,29 @@ def test_prefill_and_steps_reach_the_same_states():
     torch.testing.assert_close(stepped, (expected[last[longer]], expected_states[longer]))
 
 
+@interpreted
+@pytest.mark.parametrize(("forgetting", "widths"), [(0.02, (72, 80)), (20.0, (6, 10))])
+def test_the_interpreted_kernel_matches_transformers(forgetting, widths):
+    lengths, oracle = (3, 64, 140), qwen.torch_recurrent_gated_delta_rule
+    tensors, fused = (
+        inputs(sum(lengths), 2, *widths, forgetting),
+        torch.compile(kernel.fused_delta_rule, backend="aot_eager"),
+    )
+    ours = with_gradients(lambda *x: fused(*x, boundaries(lengths).groups), tensors)
+    assert_same_tensors(ours, with_gradients(lambda *x: sample_by_sample(oracle, x, lengths)[0], tensors))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("path", ["fp32", "bf16", "flash-linear-attention"])
-def test_the_gpu_matches_the_cpu(path, monkeypatch):
-    if path == "flash-linear-attention":
-        pytest.importorskip("fla")
-        monkeypatch.delattr(kernel, "solve_chunks")
-    else:
-        monkeypatch.setattr(kernel, "_has_fla", lambda: False)
-    lengths, dtype = (3, 1, 60, 64, 700, 196), torch.float32 if path == "fp32" else torch.bfloat16
-    tensors, layout = inputs(sum(lengths), heads=32, key=32, value=64), boundaries(lengths)
+@pytest.mark.parametrize(
+    ("dtype", "key", "value"),
+    [(torch.float32, 32, 64), (torch.bfloat16, 128, 128), (torch.bfloat16, 32, 64), (torch.float16, 48, 96)],
+)
+def test_the_gpu_matches_the_cpu(dtype, key, value):
+    lengths = (3, 1, 60, 64, 700, 196)
+    tensors, layout = inputs(sum(lengths), 8, key, value), boundaries(lengths)
+    tensors[1] = F.normalize(tensors[1] + tensors[1][0], dim=2)  # keys that resemble each other, as real ones do
     tensors[:3] = [tensor.to(dtype) for tensor in tensors[:3]]
     actual = with_gradients(lambda *x: kernel.delta_rule(*x, layout.to("cuda")), [x.cuda() for x in tensors])
-    monkeypatch.undo()
     expected = with_gradients(lambda *x: kernel.delta_rule(*x, layout), [x.double() for x in tensors])
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-    assert max(errors.values()) < (1e-4 if path == "fp32" else 2e-2), errors
+    assert max(errors.values()) < (1e-4 if dtype == torch.float32 else 2e-2), errors

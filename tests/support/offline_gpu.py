@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from vlm.kernels.adamw import fused as adamw_kernels
 from vlm.kernels.adamw.reference import Update
 from vlm.kernels.attention import backends, tiles
+from vlm.kernels.delta_rule import fused as delta_kernels
 from vlm.kernels.float8 import fused as float8_kernels
 from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.grouped import fused as grouped_kernels
@@ -73,6 +74,12 @@ def grouped(dtype):
     weight = grouped_kernels.weight_gradient(x, x, ends)
     grouped_kernels.product(x, weight, ends)
     grouped_kernels.product(x, weight.mT, ends)
+
+
+def delta(width):
+    x, gates = empty(2, int(width)), empty(2, dtype=torch.float32)
+    inputs = x, x, x, gates, gates, torch.tensor([0, TOKENS])
+    delta_kernels.backward(delta_kernels.forward(*inputs), *inputs)
 
 
 def loss():

@@ -8,14 +8,12 @@ q and k are (T, H, K), v is (T, H, V), and log_decay and β are (T, H). Keys hav
 already scaled. States are fp32, or fp64 for inputs of that type.
 """
 
-from functools import cache
-from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlm.batch import Boundaries
-from vlm.console import warn_once
 from vlm.kernels.delta_rule.chunked import solve_chunks
 from vlm.kernels.support import use_triton
 
@@ -24,8 +22,9 @@ LARGEST_FUSED_KEY = 256
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, boundaries: Boundaries) -> Tensor:
     """The output (T, H, V), in the type of `v`."""
-    if _use_fused(v.device, v.dtype, k.shape[2]):
-        return _fused(q, k, v, log_decay, beta, boundaries.groups)
+    obstacle = f"keys wider than {LARGEST_FUSED_KEY}" if k.shape[2] > LARGEST_FUSED_KEY else None
+    if v.dtype.itemsize == 2 and use_triton("the delta rule", v.device, v.dtype, obstacle):
+        return fused_delta_rule(q, k, v, log_decay.float(), beta.float(), boundaries.groups)
     return solve_chunks(k, v, log_decay, beta, boundaries.positions).read(q).to(v.dtype)
 
 
@@ -47,30 +46,29 @@ def delta_step(
     return (query @ states)[:, :, 0].to(v.dtype), states
 
 
-@torch.compiler.assume_constant_result
-def _use_fused(device: torch.device, dtype: torch.dtype, key_width: int) -> bool:
-    """fp32 never does: flash-linear-attention would round its products to TF32."""
-    if device.type != "cuda" or dtype.itemsize > 2:
-        return False
-    obstacle = f"keys wider than {LARGEST_FUSED_KEY}" if key_width > LARGEST_FUSED_KEY else None
-    return use_triton("delta rule", device, dtype, obstacle) and _has_fla()
+@torch.library.custom_op("vlm::delta_rule", mutates_args=())
+def fused_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, groups: Tensor) -> Tensor:
+    """The GPU's path. The gates are fp32, and `groups` are the samples' offsets, on the host."""
+    from vlm.kernels.delta_rule import fused
+
+    return fused.forward(*(each.contiguous() for each in (q, k, v, log_decay, beta, groups)))
 
 
-@cache
-def _has_fla() -> bool:
-    try:
-        import_module("fla.ops.gated_delta_rule")
-    except ImportError as error:
-        warn_once(f"The delta rule runs in plain PyTorch, which is slower ({error}). Install fla-core for its kernel.")
-        return False
-    return True
+@torch.library.custom_op("vlm::delta_rule_backward", mutates_args=())
+def _gradients(grad: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    from vlm.kernels.delta_rule import fused
+
+    return fused.backward(*(each.contiguous() for each in (grad, *inputs)))
 
 
-@torch.compiler.disable
-def _fused(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, groups: Tensor) -> Tensor:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
 
-    offsets = groups.long()
-    on_device = offsets.pin_memory().to(v.device, non_blocking=True)
-    row = (x[None] for x in (q, k, v, log_decay, beta))
-    return chunk_gated_delta_rule(*row, scale=1.0, cu_seqlens=on_device, cu_seqlens_cpu=offsets)[0][0]
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(grad, list(ctx.saved_tensors)), None
+
+
+fused_delta_rule.register_autograd(_backward, setup_context=_save)
+fused_delta_rule.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
+_gradients.register_fake(lambda grad, inputs: [each.new_empty(each.shape) for each in inputs[:5]])
