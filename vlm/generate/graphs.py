@@ -17,7 +17,8 @@ class Recorder:
     """Its graphs share their memory, so they must not run at the same time, and each overwrites the others' results."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._latest = torch.cuda.Stream(device), list[torch.cuda.CUDAGraph]()
+        self._stream = torch.cuda.Stream(device)
+        self._latest: torch.cuda.CUDAGraph | None = None  # a pool lives as long as one of its graphs
 
     def record(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         """`work` also runs once, which compiles its kernels."""
@@ -28,14 +29,14 @@ class Recorder:
                 work()
                 if torch.cuda.mem_get_info(self._stream.device)[0] < SPARE_BYTES:
                     torch.cuda.empty_cache()
-                graph.capture_begin(*(each.pool() for each in self._latest), capture_error_mode="thread_local")
+                graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
                 try:
                     result = work()
                 finally:
                     graph.capture_end()
         finally:
             usual.wait_stream(self._stream)
-        self._latest = [graph]  # a pool lives as long as one of its graphs
+        self._latest = graph
         return graph, result
 
 
