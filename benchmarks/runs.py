@@ -2,9 +2,9 @@
 
 python -m benchmarks.runs jpeg
     vlm-1b from JPEG files on disk, to compare with its row in results.json. Needs a GPU.
-python -m benchmarks.runs quality TEXT [key=value ...] [--seeds 4]
-    The same 300 steps on a text file in bf16 and float8, with fp32 and bf16 state.
-    Exits with 1 if a final loss is off by 1%, on average over the seeds.
+python -m benchmarks.runs quality TEXT [key=value ...] [--seeds 4] [--settings NAME ...] [--base TEXT] [--together]
+    The same 300 steps on a text file in each precision and state. With --base they train LoRA adapters on a model
+    that has first learnt that other text. Exits with 1 if a final loss is off by 1%, on average over the seeds.
 """
 
 import argparse
@@ -31,11 +31,13 @@ JPEG_STEPS, JPEG_WARM_UP_STEPS = 10, 3
 TEMPLATE_TOKENS = 6  # about what the byte tokenizer's chat template adds to a row
 QUALITY_STEPS = 300
 QUALITY_DECODER = {"width": 1024, "layers": 10, "heads": 16, "kv_heads": 4, "mlp_width": 2816}
-QUALITY_SETTINGS = {  # the others are compared with the first
-    f"{precision} with {state} state": {"precision": precision, "optimizer_state": state}
-    for precision in ("bf16", "fp8")
-    for state in ("fp32", "bf16")
-}
+QUALITY_SETTINGS = [
+    "bf16/fp32",
+    "bf16/bf16",
+    "fp8/fp32",
+    "fp8/bf16",
+    "fp16/fp32",
+]  # precision/state; the first is the norm
 FINAL_STEPS, QUALITY_TOLERANCE = 20, 0.01
 
 
@@ -89,34 +91,47 @@ def jpeg(folder: Path) -> None:
     print(f"vlm-1b from JPEG files: {tokens / seconds:,.0f} tokens/s; by step", [row["seconds"] for row in timed])
 
 
-def final_losses(folder: Path, text: Path, seed: int, overrides: list[str]) -> dict[str, float]:
-    """The runs differ in precision alone: they start from the same weights and see the same samples."""
-    data = {"train": str(text.resolve()), "max_length": 512}
+def quality_recipe(text: Path, setting: str, seed: int, base: Path | None = None) -> Recipe:
+    """Those of one seed differ in precision alone: they start from the same weights and see the same samples."""
+    precision, state = setting.split("/")
     train = {"steps": QUALITY_STEPS, "batch_size": 16, "lr": 3e-4, "warmup_steps": 30, "seed": seed}
+    train |= {"precision": precision, "optimizer_state": state} | ({"lora": {"rank": 16}, "lr": 1e-3} if base else {})
+    model = {"pretrained": str(base)} if base else {"language": QUALITY_DECODER}
+    return Recipe(model=model, data={"train": str(text.resolve()), "max_length": 512}, train=train)
+
+
+def final_losses(folder: Path, recipes: dict[str, Recipe], overrides: list[str]) -> dict[str, float]:
     with TemporaryDirectory(dir=folder) as scratch, ExitStack() as running:
-        runs = {}
-        for name, keys in QUALITY_SETTINGS.items():
-            recipe = Recipe(model={"language": QUALITY_DECODER}, data=data, train=train | keys)
-            runs[name] = running.enter_context(training(recipe, Path(scratch, name), *overrides))
-        rows = {name: follow(run, Path(scratch, name), QUALITY_STEPS, patience=1) for name, run in runs.items()}
+        homes = {name: Path(scratch, str(index)) for index, name in enumerate(recipes)}
+        runs = {name: running.enter_context(training(recipes[name], homes[name], *overrides)) for name in recipes}
+        rows = {name: follow(runs[name], homes[name], QUALITY_STEPS, patience=1) for name in recipes}
     return {name: mean(row["loss"] for row in rows[name][-FINAL_STEPS:]) for name in rows}
 
 
 def keeps_quality(seeds: list[dict[str, float]]) -> bool:
     """Judges the mean over seeds, since training amplifies any rounding, and single runs scatter either way."""
-    baseline, *others = QUALITY_SETTINGS
+    baseline, *others = seeds[0]
     changes = {name: [losses[name] / losses[baseline] - 1 for losses in seeds] for name in others}
     for name, each in changes.items():
         print(f"{name}: {mean(each):+.2%} on average, from {min(each):+.2%} to {max(each):+.2%}")
     return all(abs(mean(each)) <= QUALITY_TOLERANCE for each in changes.values())
 
 
-def quality(folder: Path, text: Path, seeds: int, overrides: list[str]) -> None:
-    results = []
-    for seed in range(seeds):
-        results.append(final_losses(folder, text, seed, overrides))
-        print(f"Seed {seed}:", "; ".join(f"{name} {loss:.4f}" for name, loss in results[-1].items()), flush=True)
-    raise SystemExit(not keeps_quality(results))
+def quality(folder: Path, arguments: argparse.Namespace) -> None:
+    overrides, base = arguments.overrides, None
+    if arguments.base:
+        with training(quality_recipe(arguments.base, QUALITY_SETTINGS[0], 0), folder, *overrides) as process:
+            process.wait()
+        overrides, base = [each for each in overrides if not each.startswith("model.")], folder / "run"
+
+    def losses_of(seed: int) -> dict[str, float]:
+        recipes = {name: quality_recipe(arguments.text, name, seed, base) for name in arguments.settings}
+        losses = final_losses(folder, recipes, overrides)
+        print(f"Seed {seed}:", "; ".join(f"{name} {loss:.4f}" for name, loss in losses.items()), flush=True)
+        return losses
+
+    with ThreadPoolExecutor(arguments.seeds if arguments.together else 1) as pool:
+        raise SystemExit(not keeps_quality(list(pool.map(losses_of, range(arguments.seeds)))))
 
 
 if __name__ == "__main__":
@@ -127,9 +142,12 @@ if __name__ == "__main__":
     losses.add_argument("text", type=Path)
     losses.add_argument("overrides", nargs="*", metavar="key=value")
     losses.add_argument("--seeds", type=int, default=4)
+    losses.add_argument("--settings", nargs="+", choices=QUALITY_SETTINGS, default=QUALITY_SETTINGS)
+    losses.add_argument("--base", type=Path)
+    losses.add_argument("--together", action="store_true", help="all seeds at once")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
         if arguments.check == "jpeg":
             jpeg(Path(scratch))
         else:
-            quality(Path(scratch), arguments.text, arguments.seeds, arguments.overrides)
+            quality(Path(scratch), arguments)

@@ -8,7 +8,7 @@ from benchmarks.runs import QUALITY_SETTINGS, keeps_quality
 )
 def test_a_bias_in_the_final_loss_fails_and_scatter_does_not(last_setting, is_kept):
     seeds = [
-        dict(zip(QUALITY_SETTINGS, [baseline, baseline, baseline, last], strict=True))
+        dict.fromkeys(QUALITY_SETTINGS, baseline) | {QUALITY_SETTINGS[-1]: last}
         for baseline, last in zip((4.0, 5.0), last_setting, strict=True)
     ]
     assert keeps_quality(seeds) == is_kept
