@@ -1,1 +1,1 @@
-"""The `vlm train` command beside a peer, from the same folder of transformers and the same JPEG files."""
+"""The `vlm` command beside a peer, from the same folder of transformers and the same JPEG files."""

@@ -1,115 +1,129 @@
-"""The peer's side, at the fastest of several micro-batch sizes. It keeps nothing between steps, so it repeats one."""
+"""A peer's side, at the fastest of several sizes of micro-batch."""
 
-import gc
 import math
 import time
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from typing import Any
 
-import peft
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from torch import Tensor, nn
+from transformers import AutoProcessor
 
+from benchmarks.finetuning import card
 from benchmarks.finetuning.batches import Inputs, collate, first_step
-from benchmarks.finetuning.cases import LORA_RANK, METHODS
 from benchmarks.finetuning.trial import Trial
 from benchmarks.results import Result
 from vlm.batch import IGNORE_INDEX
 from vlm.kernels.allocator import is_out_of_memory, tune_allocator
 
-TIMED_STEPS = 2  # after one that meets every shape
 
+class Peer(ABC):
+    tokens: int  # in a step
 
-def apply_liger(model_type: str) -> None:
-    """All the kernels that Liger has for a family. They include its fused head and loss."""
-    from liger_kernel.transformers import monkey_patch
-
-    options = {"swiglu": True} if model_type == "qwen3_vl" else {}  # the only one that is off by default
-    monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[model_type](**options)
-
-
-def liger(trial: Trial, device: torch.device) -> nn.Module:
-    if device.type == "cuda":  # its kernels run nowhere else
-        apply_liger(AutoConfig.from_pretrained(trial.model).model_type)
-    model = AutoModelForImageTextToText.from_pretrained(trial.model, dtype=torch.bfloat16, device_map=device)
-    model.get_encoder(modality="image").requires_grad_(False)
-    for name, module in model.named_modules():
-        if name.endswith(("visual.merger", "visual.deepstack_merger_list")):  # Qwen's projector, inside its tower
-            module.requires_grad_(True)
-    if METHODS[trial.case.method].lora:
-        adapters = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules=r".*language_model.*_proj")
-        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)  # fp32 adapters are slower
-    return model.train()
-
-
-PEERS = {"liger": liger}
-
-
-class Peer:
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.device = trial, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        tune_allocator(self.device)
-        self.model = PEERS[trial.case.peer](trial, self.device)
+        self.trial, self.first_step = trial, dict[str, int]()
+        tune_allocator(card.DEVICE)
+        self.model, self.processor = self.load(), AutoProcessor.from_pretrained(trial.model)
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
-        processor = AutoProcessor.from_pretrained(trial.model)
-        self.samples, self.pad_id = first_step(trial, processor), processor.tokenizer.pad_token_id
-        self.tokens = sum(sample["input_ids"].numel() for sample in self.samples)
-        self.targets = sum(int((sample["labels"] != IGNORE_INDEX).sum()) for sample in self.samples)
-        self.first_step_seconds: int | None = None
+        card.claim(trial)  # loading is not held to a cap
 
-    def attempt(self, size: int, recompute: bool = False) -> Result | None:
+    @abstractmethod
+    def load(self) -> Any: ...
+
+    @abstractmethod
+    def rehearse(self) -> None:
+        """Compiles its kernels, in little memory."""
+
+    @abstractmethod
+    def seconds_a_step(self, size: int) -> float: ...
+
+    def measure(self) -> Result:
+        if self.trial.wait_for_turn:
+            self.rehearse()
+        card.take_turn(self.trial)
+        sizes = sorted(self.trial.case.micro_batches)
+        results = [self._attempt(size) for size in sizes]
+        size = sizes[0]
+        while not any(results) and (size := size // 2):
+            results.append(self._attempt(size))
+        if not any(results):
+            raise RuntimeError("Not even one sample at a time fits.")
+        counts = {"trained": sum(weight.numel() for weight in self.trained)} if self.trained else {}
+        best = max(filter(None, results), key=lambda result: result["tokens_per_s"])
+        return best | self.first_step | counts | {"tokens": self.tokens}
+
+    def _attempt(self, size: int) -> Result | None:
         """None if it does not fit."""
-        if recompute:
-            self.model.get_decoder().gradient_checkpointing_enable({"use_reentrant": False})
-        self.optimizer.zero_grad()
-        gc.collect()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+        self.model.zero_grad()
+        card.release()
         try:
-            result = self._time(size) | {"micro_batch": size, "recompute": recompute}
+            rate = self.tokens / self.seconds_a_step(size)
+            result = {"tokens_per_s": round(rate), "peak_gib": card.peak_gib(), "micro_batch": size}
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             result = None
-        print(f"  {size} a micro-batch{', recomputing' * recompute}:", result or "out of memory", flush=True)
+        print(f"  {size} at a time:", result or "out of memory")
         return result
 
-    def _time(self, size: int) -> Result:
-        starts = range(0, len(self.samples), size)[::-1]  # the longest first, to run out of memory at once
-        batches = [collate(self.samples[start : start + size], self.pad_id, self.device) for start in starts]
-        self._step(batches)
-        self.first_step_seconds = self.first_step_seconds or self.trial.seconds_so_far()
-        start = time.perf_counter()
-        losses = [self._step(batches) for _ in range(TIMED_STEPS)]
-        rate = TIMED_STEPS * self.tokens / (time.perf_counter() - start)
-        assert all(map(math.isfinite, losses)), f"the losses are {losses}"
-        peak = torch.cuda.max_memory_allocated() / 2**30
-        return {"tokens_per_s": round(rate), "peak_gib": round(peak, 1), "loss": round(losses[-1], 3)}
 
-    def _step(self, batches: list[Inputs]) -> float:
+class Finetuner(Peer):
+    """A plain loop, on inputs that are on the device already. It keeps nothing between steps, so it repeats one."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
+        self.samples = self.sorted_samples()
+        self.tokens = sum(map(self.length, self.samples))
+
+    def sorted_samples(self) -> list[Any]:
+        return first_step(self.trial, self.processor)
+
+    def length(self, sample: Any) -> int:
+        return sample["input_ids"].numel()
+
+    def collate(self, samples: list[Any]) -> Inputs:
+        return collate(samples, self.processor.tokenizer.pad_token_id, card.DEVICE)
+
+    def weight(self, batch: Inputs) -> int:
+        """What its loss is a mean over."""
+        return int((batch["labels"] != IGNORE_INDEX).sum())
+
+    def loss(self, batch: Inputs) -> Tensor:
+        return self.model(**batch, use_cache=False).loss
+
+    def rehearse(self) -> None:
+        """With two shapes, so that a compiler gives up on fixed ones."""
+        middle = len(self.samples) // 2
+        count = max(2, card.REHEARSAL_TOKENS // 2 // self.length(self.samples[middle]))
+        self._step(self._weighted([self.samples[middle:][: count + 1], self.samples[:count]]))
+
+    def seconds_a_step(self, size: int) -> float:
+        starts = range(0, len(self.samples), size)[::-1]  # the longest first, to run out of memory at once
+        batches = self._weighted([self.samples[start : start + size] for start in starts])
+        self._step(batches)
+        self.first_step = self.first_step or self.trial.first_step()
+        start = time.perf_counter()
+        self.losses = [self._step(batches) for _ in range(self.trial.case.pace.peer_timed)]
+        seconds = time.perf_counter() - start
+        assert all(map(math.isfinite, self.losses)), f"the losses are {self.losses}"
+        return seconds / len(self.losses)
+
+    def measure(self) -> Result:
+        return super().measure() | {"loss": round(self.losses[-1], 3)}
+
+    def _weighted(self, groups: list[list[Any]]) -> list[tuple[Inputs, float]]:
+        batches = list(map(self.collate, groups))
+        total = sum(map(self.weight, batches))
+        return [(batch, self.weight(batch) / total) for batch in batches]
+
+    def _step(self, batches: list[tuple[Inputs, float]]) -> float:
         total = 0
-        for batch in batches:
-            loss = self.model(**batch, use_cache=False, num_items_in_batch=self.targets).loss
+        for batch, share in batches:
+            loss = self.loss(batch) * share
             loss.backward()
             total += loss.detach()
         nn.utils.clip_grad_norm_(self.trained, 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return float(total)  # waits for the device
-
-
-def measure(trial: Trial, sizes: Sequence[int]) -> Result:
-    """Recomputation can only win by making room, so it is tried at the smallest size that needs it."""
-    peer = Peer(trial)
-    results = {size: peer.attempt(size) for size in sorted({min(size, trial.samples) for size in sizes})}
-    if too_large := [size for size, result in results.items() if result is None]:
-        results[too_large[0]] = peer.attempt(too_large[0], recompute=True)
-    if not any(results.values()):
-        raise RuntimeError("No micro-batch fits. Name smaller ones with --micro-batches.")
-    return max(filter(None, results.values()), key=lambda result: result["tokens_per_s"]) | {
-        "first_step_seconds": peer.first_step_seconds,
-        "trained": sum(weight.numel() for weight in peer.trained),
-        "tokens": peer.tokens,
-    }

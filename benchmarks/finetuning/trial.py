@@ -1,36 +1,24 @@
-"""What one side is told, and the process that it runs in."""
+"""What one side is told."""
 
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing import get_context
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
 
-from benchmarks.finetuning.cases import Case
-
-WARM_UP_STEPS = 3
-SPARE_STEPS = 4  # of samples: one to profile, and enough for our loader to keep decoding until then
+from benchmarks.finetuning.cases import Case, Workload
 
 
 @dataclass(frozen=True)
 class Trial:
     case: Case
+    workload: Workload
     model: Path
     rows: Path
-    samples: int  # in a step
+    overrides: tuple[str, ...] = ()  # of our command
+    profile: bool = False
+    wait_for_turn: Callable[[], None] | None = None  # where other sides share the card
     started: float = field(default_factory=time.time)
 
-    def seconds_so_far(self) -> int:
-        return round(time.time() - self.started)
-
-
-def apart(function: str, *arguments: object) -> Any:
-    """Calls `module:function` of this package in a new process, which pays for its own imports and frees the GPU."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_call, function, *arguments).result()
-
-
-def _call(function: str, *arguments: object) -> Any:
-    return resolve_name(f"{__package__}.{function}")(*arguments)
+    def first_step(self) -> dict[str, int]:
+        """For a result, when that step has ended. The figure says nothing if others started at the same time."""
+        return {} if self.wait_for_turn else {"first_step_seconds": round(time.time() - self.started)}

@@ -1,0 +1,73 @@
+"""The peer of transformers' `generate`, on batches that are sorted by their prompts' lengths and on the device."""
+
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModelForImageTextToText
+
+from benchmarks.finetuning import card
+from benchmarks.finetuning.batches import Inputs, collate, encode, first_rows, in_threads
+from benchmarks.finetuning.peer import Peer
+from benchmarks.finetuning.samples import answer_lengths
+from benchmarks.finetuning.trial import Trial
+from benchmarks.results import Result
+
+TIMED_AT = (0.25, 0.75)  # the places in that order around which a batch is timed
+
+
+def decoding_attention() -> AbstractContextManager[Any]:
+    """Without cuDNN's, which plans anew for every length and so triples a step's time."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+class Generate(Peer):
+    """A step is all the images, and its tokens are the answers'."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        prompts = in_threads(lambda row: encode(row, self.processor), first_rows(trial))
+        asked = zip(prompts, answer_lengths(trial.workload), strict=True)
+        self.asked = sorted(asked, key=lambda each: each[0]["input_ids"].numel())
+        self.tokens = sum(length for _, length in self.asked)
+
+    def load(self) -> Any:
+        model = AutoModelForImageTextToText.from_pretrained(
+            self.trial.model, dtype=torch.bfloat16, device_map=card.DEVICE
+        )
+        return model.requires_grad_(False)
+
+    def rehearse(self) -> None:
+        self._seconds([(prompt, 4) for prompt, _ in self.asked[:: max(len(self.asked) // 4, 1)]])
+
+    def seconds_a_step(self, size: int) -> float:
+        self.rehearse()
+        count, size = len(self.asked), min(size, len(self.asked))
+        starts = {min(max(round(place * count - size / 2), 0), count - size) for place in TIMED_AT}
+        seconds = [self._seconds(self.asked[start : start + size]) for start in sorted(starts, reverse=True)]
+        return sum(seconds) / len(seconds) * count / size
+
+    def _seconds(self, asked: list[tuple[Inputs, int]]) -> float:
+        prompts, lengths = zip(*asked, strict=True)
+        pad_id = self.processor.tokenizer.pad_token_id
+        batch = collate(list(prompts), pad_id, card.DEVICE, side="left")
+        width = batch["input_ids"].shape[1]
+        ends = width + torch.tensor(lengths, device=card.DEVICE)
+        card.synchronize()
+        start = time.perf_counter()
+        with decoding_attention():
+            answers = self.model.generate(
+                **batch,
+                do_sample=False,
+                max_new_tokens=self.trial.workload.new_tokens[1],
+                stopping_criteria=[lambda ids, *_, **__: ends <= ids.shape[1]],
+            )[:, width:].cpu()
+        seconds = time.perf_counter() - start
+        assert (answers != pad_id).sum(1).tolist() == list(lengths), "the answers do not have their lengths"
+        return seconds
+
+
+def measure(trial: Trial) -> Result:
+    return Generate(trial).measure()
