@@ -8,7 +8,7 @@ from benchmarks.finetuning.cases import METHODS
 from benchmarks.finetuning.trial import Trial
 
 GIB = 1 << 30
-CONTEXT = 0.6 * GIB  # what CUDA itself takes in a process
+CONTEXT = 600 << 20  # what CUDA itself takes in a process
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 REHEARSAL_TOKENS = 4096  # in a micro-batch: enough for compilers to choose their kernels for large ones
@@ -16,16 +16,18 @@ REHEARSAL_TOKENS = 4096  # in a micro-batch: enough for compilers to choose thei
 true_memory = torch.cuda.mem_get_info
 
 
-def claim(trial: Trial) -> None:
-    """Both sides size their work by the free memory, so they are shown what they would have if they were alone."""
+def claim(trial: Trial, shows_cap: bool = False) -> None:
+    """Both sides size their work by the free memory, so they are shown what they would have if they were alone.
+
+    Our planner reads a cap by itself. A peer must be shown it, as if the card were that small.
+    """
     if not ON_GPU:
         return
-    total = true_memory()[1]
-    room = total - CONTEXT
-    if cap := METHODS[trial.case.method].cap_gib:
-        torch.cuda.set_per_process_memory_fraction((room := cap * GIB) / total)
-    if cap or trial.wait_for_turn:
-        torch.cuda.mem_get_info = lambda device=None: (int(room) - torch.cuda.memory_reserved(), total)
+    total, cap = true_memory()[1], METHODS[trial.case.method].cap_gib
+    if cap:
+        torch.cuda.set_per_process_memory_fraction(cap * GIB / total)
+    room = cap * GIB if cap and shows_cap else total - CONTEXT
+    torch.cuda.mem_get_info = lambda device=None: (room - torch.cuda.memory_reserved(), total)
 
 
 def take_turn(trial: Trial) -> None:

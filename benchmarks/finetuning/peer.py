@@ -25,7 +25,7 @@ class Peer(ABC):
         tune_allocator(card.DEVICE)
         self.model, self.processor = self.load(), AutoProcessor.from_pretrained(trial.model)
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        card.claim(trial)  # loading is not held to a cap
+        card.claim(trial, shows_cap=True)  # loading is not held to a cap
 
     @abstractmethod
     def load(self) -> Any: ...
