@@ -209,6 +209,8 @@ class Images:
     features: Tensor  # (S,) for each slot, its index among all tiles' tokens
     grids: tuple[Grid, ...] = ()  # each image's, if they keep their shapes
     places: Tensor | None = None  # and then (T, 3), as `Example.places`
+    # If ranks share the images, how many of `features` go to each rank, and how many of `rows` each one fills.
+    traffic: tuple[list[int], list[int]] | None = None
 
     def map(self, move: Callable[[Tensor], Tensor]) -> Images:
         places = None if self.places is None else move(self.places)

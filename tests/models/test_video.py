@@ -102,7 +102,7 @@ def test_the_loss_the_gradient_and_the_answers_equal_transformers(tiny, media, t
     assert chat(run, ROWS[0]["question"], videos=media / "long.mp4", max_new_tokens=6) == answer
 
 
-@pytest.mark.parametrize("layout", ["model.implementation=native pp=2", "dp=2 zero=3"])
+@pytest.mark.parametrize("layout", ["model.implementation=native pp=2 cp=2", "dp=2 zero=3"])
 def test_a_layout_equals_one_process(tiny, media, tmp_path, layout):
     recipe = with_layout(recipe_for(tiny("qwen3_vl"), media, tmp_path), layout)
     prepare(recipe)

@@ -102,6 +102,7 @@ def test_keys_arrive_with_nanotrons_meaning(load, tmp_path, caplog, monkeypatch)
     assert not data.reset_at_documents and not data.add_eos
     assert (decoder["init_std"], decoder["norm_eps"], decoder["tied"]) == (0.05, 1e-6, False)
     assert (recipe.parallel.schedule, recipe.parallel.sequence_parallel) == ("afab", True)
+    assert load({"parallelism.context_parallel_size": 2}).parallel.cp == 2
     assert recipe.output == str(tmp_path / "saved")
     assert "initializer_range" in caplog.text and "expert_parallel_size" in caplog.text
     assert load({f"{DECODER}._use_doc_masking": True}).data.reset_at_documents
@@ -186,7 +187,6 @@ def test_experts_are_nanotrons_with_no_normalizing_and_no_balancing(load):
         ({"data_stages": [stage(1, {"dataset_folder": "a", "vocab_size": 9})]}, "Nanoset"),
         ({"checkpoints.resume_checkpoint_path": "earlier/10"}, "nanotron's own checkpoints"),
         ({"model.init_method": {"path": "earlier/10"}}, "nanotron's own checkpoints"),
-        ({"parallelism.context_parallel_size": 2}, "context parallelism"),
         ({"model.init_method": {"use_mup": True}}, "use_mup"),
         ({"model.dtype": "float16"}, "float16"),
         ({f"{DECODER}.hidden_act": "gelu"}, "hidden_act"),

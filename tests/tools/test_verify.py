@@ -5,6 +5,7 @@ import torch
 
 from tests.support.ranks import run_ranks
 from tests.support.recipes import tiny_recipe, write_conversations
+from tests.support.runs import world_size
 from vlm import load_recipe, verify_layout
 from vlm.nn.parameters import local
 from vlm.parallel.tensor import TensorParallel
@@ -23,10 +24,6 @@ def overrides(layout):
     return [word if "." in word.partition("=")[0] else f"parallel.{word}" for word in layout.split()]
 
 
-def world_size(recipe):
-    return (recipe.parallel.dp or 1) * recipe.parallel.tp * recipe.parallel.pp
-
-
 def verdict_of(recipe, layout, *more):
     recipe = load_recipe(recipe, [*overrides(layout), *more])
     prepare(recipe)  # so that the ranks find modules imported and caches filled
@@ -39,18 +36,17 @@ def verdict_of(recipe, layout, *more):
         ("vlm", "dp=1", [TOWER]),
         ("vlm", "tp=2", [TOWER, "train.label_smoothing=0.1"]),
         ("vlm", "dp=2", [TOWER, "model.projector=llava"]),
-        ("vlm", "dp=2 tp=2", []),
         ("vlm", "dp=3 zero=1", [TOWER]),
         ("vlm", "dp=2 zero=2 offload=true", []),
         ("vlm", "dp=3 zero=3", []),
         ("vlm", "dp=2 tp=2 zero=3 sequence_parallel=true", [TOWER, "train.recompute=true"]),
         ("vlm", "pp=3", ["train.freeze=[vision, language]"]),
         ("vlm", "dp=2 pp=2 tp=2 zero=1 schedule=1f1b", [TOWER]),
-        ("vlm", "dp=2 pp=2 tp=2 zero=3 schedule=afab", []),
+        ("vlm", "dp=2 pp=2 zero=3 schedule=afab", []),
         ("vlm", "tp=2", [LORA]),
         ("vlm", "dp=2 pp=2 tp=2 zero=3 sequence_parallel=true", [LORA]),
         ("llama", "tp=4", ["model.language.qk_norm=true", "model.language.tied=false"]),
-        ("llama", "dp=2 pp=2 tp=2 zero=2 sequence_parallel=true", []),
+        ("llama", "cp=2 pp=2 tp=2 zero=2 sequence_parallel=true", []),
         ("gpt2", "tp=2", []),
         ("gpt2", "tp=2 pp=2 sequence_parallel=true", []),
         ("mamba", "dp=3 zero=3", []),

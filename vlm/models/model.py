@@ -22,6 +22,8 @@ from vlm.nn.block import Block
 from vlm.nn.cache import Prefill, Step
 from vlm.nn.experts import Experts, Routing, SparseBlock
 from vlm.nn.parameters import Spec, declared
+from vlm.parallel.context import ContextParallel
+from vlm.parallel.group import Group
 from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import ALONE, TensorParallel
 from vlm.recipe.schema import Lora
@@ -72,8 +74,11 @@ class Model(Trainable):
         if further := self.config.stream_width(0) - x.shape[1]:
             x = F.pad(x, (0, further))
         if images is not None:
-            features = self.projector(self._tower_features(self.vision, images)).flatten(0, 1)
-            return x.index_copy(0, images.rows, features.index_select(0, images.features))
+            seen = self._tower_features(self.vision, images) if images.keys else self._blank_features(self.vision, x)
+            features = self.projector(seen).flatten(0, 1).index_select(0, images.features)
+            if images.traffic is not None:
+                features = self.language.cp.exchange(features, *images.traffic)
+            return x.index_copy(0, images.rows, features)
         if self.training:
             # Every rank must visit every sharded weight, and every layout must give the optimizer the same gradients.
             return x + 0 * self.projector(self._blank_features(self.vision, x)).mean()
@@ -82,8 +87,11 @@ class Model(Trainable):
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, TowerBlock | Block)]
 
-    def experts(self) -> list[Experts]:
-        return [module for module in self.modules() if isinstance(module, Experts)]
+    def divide(self, ep: Group, cp: ContextParallel) -> None:
+        """Leaves this rank its experts, and has it take its stretch of tokens. Before anything is frozen."""
+        self.language.cp = cp
+        for experts in [module for module in self.modules() if isinstance(module, Experts)]:
+            experts.divide(ep)
 
     def decoder_blocks(self) -> list[nn.Module]:
         return list(self.language.blocks.values())

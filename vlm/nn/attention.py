@@ -64,6 +64,11 @@ class Attention(nn.Module):
         if (turn := self._turn_for_the_cache(q, context)) is None:
             q, k = self._turned(q, k, context.rotation)
 
+        if (cp := context.cp).size > 1:
+            heads = q.shape[1]
+            copies = cp.key_copies(k.shape[1], heads // k.shape[1])
+            k, v = (cp.to_heads(each.repeat_interleave(copies, dim=1)) for each in (k, v))
+            return cp.to_tokens(attention(cp.to_heads(q), k, v, context.boundaries, self.scale), heads).flatten(1)
         if (cache := context.cache) is None:
             return attention(q, k, v, context.boundaries, self.scale).flatten(1)
         if isinstance(cache, Step):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm.batch import IGNORE_INDEX, Batch
+from vlm.batch import IGNORE_INDEX, Batch, Boundaries
 from vlm.nn.experts import Routing
+from vlm.parallel.context import ContextParallel
 
 
 class Balance:
@@ -22,20 +23,34 @@ class Balance:
         # For each block, how many targets each expert got, and then the loss's sum.
         self.sums = torch.zeros(len(blocks), experts + 1, device=device)
 
-    def add(self, routings: dict[int, Routing], batch: Batch) -> Tensor:
+    def add(self, routings: dict[int, Routing], batch: Batch, samples: int, cp: ContextParallel) -> Tensor:
         """Takes each block's routing at the batch's rows, and returns their weighted loss, summed over the targets."""
-        is_target = (batch.targets != IGNORE_INDEX)[:, None]
-        samples = batch.boundaries.visible_until.index_select(0, batch.rows).long() - 1  # each by its last token
-        total = self.sums.new_zeros(())
-        for block, (probabilities, chosen) in routings.items():
-            experts = probabilities.shape[1]
-            picks = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0) * is_target
-            counts = picks.new_zeros(len(batch.ids), experts).index_add_(0, samples, picks).index_select(0, samples)
-            shares = counts * is_target * (chosen.shape[1] / counts.sum(1, keepdim=True).clamp(min=1))
-            loss = experts * (shares * (probabilities if self.weight else probabilities.detach())).sum()
-            self.sums[self._blocks.index(block)].add_(torch.cat([picks.sum(0), loss.detach()[None]]))
-            total = total + loss
-        return total * (self.weight / len(self._blocks))
+        if not routings:
+            return self.sums.new_zeros(())
+        is_target, ends = (batch.targets != IGNORE_INDEX).float(), sample_ends(batch.boundaries).long()
+        owners = cp.stretch(ends.cumsum(0) - ends).index_select(0, batch.rows)
+        chosen = torch.stack([each.chosen for each in routings.values()])
+        blocks, top_k, experts = len(routings), chosen.shape[2], self.sums.shape[1] - 1
+        cells, ones = (owners[:, None] * experts + chosen).flatten(1), is_target.repeat_interleave(top_k)
+        own = ones.new_zeros(blocks, samples * experts).scatter_add_(1, cells, ones.expand(blocks, -1))
+        own = own.view(blocks, samples, experts)
+        counts = cp.sum(own)
+        shares = counts * (experts * top_k / counts.sum(2, keepdim=True).clamp(min=1))
+        with torch.set_grad_enabled(self.weight > 0):
+            pairs = zip(shares, routings.values(), strict=True)
+            terms = torch.stack(
+                [(each.index_select(0, owners) * routing.probabilities).sum(1) for each, routing in pairs]
+            )
+            losses = (terms * is_target).sum(1)
+        first = self._blocks.index(min(routings))
+        self.sums[first : first + blocks] += torch.cat([own.sum(1), losses.detach()[:, None]], dim=1)
+        return losses.sum() * (self.weight / len(self._blocks))
+
+
+def sample_ends(boundaries: Boundaries) -> Tensor:
+    """(T,) whether each token is its sample's last."""
+    until = boundaries.visible_until
+    return until == torch.arange(1, len(until) + 1, device=until.device)
 
 
 def balance_figures(sums: Tensor, top_k: int) -> dict[str, Tensor]:

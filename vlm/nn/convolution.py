@@ -1,5 +1,7 @@
 """The short convolution in front of a recurrent mixer."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.kernels.convolution import causal_convolution, convolution_step, last_window
@@ -27,6 +29,10 @@ class Convolution(Layer):
         """(T, this rank's channels) -> the same."""
         weight, bias = local(self.weight)[:, 0], None if self.bias is None else local(self.bias)
         positions, cache = context.boundaries.positions, context.cache
+        if (cp := context.cp).size > 1:
+            reach = weight.shape[1]
+            x, positions = torch.cat([cp.before(x, reach), x]), F.pad(cp.stretch(positions), (reach, 0))
+            return causal_convolution(x, weight, bias, positions)[reach:]
         if isinstance(cache, Step):
             y, window = convolution_step(x, weight, bias, cache.recall(self))
             cache.remember(self, window)

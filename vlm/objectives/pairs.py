@@ -110,4 +110,4 @@ class Pairs(Objective):
     def _sums(self, step: Step) -> Tensor:
         """(N, 2) on every rank, though only some have seen each."""
         loss, world = cast(PairLoss, step.loss), self._policy.world
-        return world.sum(sum(loss.seen.values(), torch.zeros_like(loss.lengths)) * (world.tp.rank == 0))
+        return world.sum_of_batches(sum(loss.seen.values(), torch.zeros_like(loss.lengths)))

@@ -41,7 +41,7 @@ def launch(function: Callable[..., T], ranks: int, *args: Any) -> list[T]:
     gpus = torch.cuda.device_count()
     if 0 < gpus < ranks:
         raise InputError(
-            f"The layout needs {ranks} ranks, and this machine has {gpus} GPU(s). Lower parallel.dp, tp or pp, "
+            f"The layout needs {ranks} ranks, and this machine has {gpus} GPU(s). Lower parallel.dp, cp, tp or pp, "
             "use a launcher for several machines, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
     # Forking from a server that has done the imports saves each rank seconds, but CUDA does not survive a fork.

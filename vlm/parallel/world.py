@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from vlm.errors import InputError, RunError
+from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.schema import ParallelSection
@@ -32,6 +33,7 @@ HOST_PATIENCE = timedelta(hours=6)
 class World:
     """The mesh is (pp, replicate, shard, tp). Data-parallel ranks replicate under ZeRO 0 and shard otherwise.
 
+    Context-parallel ranks also hold the same weights and see different tokens, so here `dp` counts each of them.
     Experts have a mesh of their own over the same ranks, in which `ep` has been taken out of the data-parallel ones.
     """
 
@@ -40,6 +42,7 @@ class World:
     device: torch.device
     tp: TensorParallel
     ep: Group
+    cp: ContextParallel
     hosts: dist.ProcessGroup  # all ranks over gloo, for words that must not wait for the GPU
     hardware: str  # the names of all ranks' devices, each once
 
@@ -57,7 +60,10 @@ class World:
         if layout.ep > 1:
             expert_mesh = new_mesh(dp // layout.ep, ep=layout.ep)
             ep = Group.over(expert_mesh.get_group("ep"))
-        world = cls(mesh, expert_mesh, device, tp, ep, host_group(), device_name(device))
+        cp = ContextParallel()
+        if layout.cp > 1:
+            cp = ContextParallel.over(new_mesh(dp // layout.cp, cp=layout.cp).get_group("cp"))
+        world = cls(mesh, expert_mesh, device, tp, ep, cp, host_group(), device_name(device))
         return replace(world, hardware=", ".join(sorted(set(world.gather(world.hardware)))))
 
     @property
@@ -90,6 +96,10 @@ class World:
         if self.size > 1:
             dist.all_reduce(value)
         return value
+
+    def sum_of_batches(self, value: Tensor) -> Tensor:
+        """For a result that all tensor- and context-parallel ranks of a micro-batch have alike."""
+        return self.sum(value * (self.tp.rank == self.cp.rank == 0))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

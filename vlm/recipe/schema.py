@@ -430,6 +430,8 @@ class ParallelSection(Section):
     """Pipeline stages."""
     ep: PositiveInt = 1
     """Among how many of the data-parallel ranks a block's experts are divided. It must divide `dp`."""
+    cp: PositiveInt = 1
+    """Context-parallel ranks, which divide one micro-batch's tokens and images. ZeRO shards over them too."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
     """What data-parallel ranks shard: 1 the optimizer's state, 2 also gradients, 3 also parameters."""
     offload: bool = False
@@ -446,11 +448,24 @@ class ParallelSection(Section):
     @property
     def model_ranks(self) -> int:
         """Those that work on one micro-batch."""
-        return self.tp * self.pp
+        return self.cp * self.tp * self.pp
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that compute with the same weights, and so those over which ZeRO shards."""
+        return (self.dp or self.ep) * self.cp
 
     @property
     def ranks(self) -> int:
         return (self.dp or self.ep) * self.model_ranks
+
+    def factors(self) -> str:
+        """Of `model_ranks`."""
+        return f"cp={self.cp} × " * (self.cp > 1) + f"tp={self.tp} × pp={self.pp}"
+
+    def describe(self) -> str:
+        sizes = {"dp": self.dp, "cp": self.cp, "tp": self.tp, "pp": self.pp, "ep": self.ep}
+        return " ".join(f"{key}={size}" for key, size in sizes.items() if size != 1 or key not in ("cp", "ep"))
 
 
 @dataclass(frozen=True)

@@ -54,15 +54,14 @@ def plan_training(
         raise InputError("Give a card's memory in GiB, and the number of GPUs, as numbers above 0.")
     loaded = load_recipe(recipe, overrides)
     layout, for_gpus = loaded.parallel, list[str]()
-    if gpus is not None and gpus != (layout.dp or 1) * layout.tp * layout.pp:
-        if gpus % (layout.tp * layout.pp):
-            raise InputError(f"{gpus} GPU(s) do not divide by tp={layout.tp} × pp={layout.pp}. Change one of them.")
-        loaded = load_recipe(loaded, for_gpus := [f"parallel.dp={gpus // (layout.tp * layout.pp)}"])
+    if gpus is not None and gpus != layout.ranks:
+        if gpus % layout.model_ranks:
+            raise InputError(f"{gpus} GPU(s) do not divide by {layout.factors()}. Change one of them.")
+        loaded = load_recipe(loaded, for_gpus := [f"parallel.dp={gpus // layout.model_ranks}"])
     hardware = Hardware.current() if gpu_memory is None else A_RECENT_GPU
     job = prepare(loaded, hardware=[hardware], with_weights=False)
     if gpu_memory is None:
-        ranks = (job.recipe.parallel.dp or 1) * layout.tp * layout.pp
-        device = device_of(torch.device("cuda" if hardware.is_gpu else "cpu"), ranks)
+        device = device_of(torch.device("cuda" if hardware.is_gpu else "cpu"), job.recipe.parallel.ranks)
     else:  # the cards that need fp16 are too old for Triton
         device = Device("cuda", job.recipe.train.precision != "fp16", gpu_memory * GIB - CUDA_CONTEXT)
     found = fastest_fit(job, device)

@@ -52,6 +52,6 @@ def check_objective(recipe: Recipe) -> None:
             "train.grpo.beta needs parallel.engine=torch: it puts the first weights back for a moment, "
             "and keeps no second model. Set that, or leave it at 0."
         )
-    if (layout.dp or 1) > 1 and (names := [name for name in train.grpo.rewards if name.startswith(PREFIX)]):
+    if layout.ranks > 1 and (names := [name for name in train.grpo.rewards if name.startswith(PREFIX)]):
         raise InputError(ONE_PROCESS.format(names[0]))
     reward_metrics(train.grpo.rewards)

@@ -144,7 +144,7 @@ class TorchEngine:
         self._module.step, self._module.scale = step, scale
         loss = self._run_in_turn(len(step.batches)) if self._pipeline is None else self._pipeline.run()
         self._reshard()
-        return self._world.sum(loss * ((self._world.tp.rank == 0) / scale))
+        return self._world.sum_of_batches(loss / scale)
 
     def _reshard(self) -> None:
         """Without a backward pass, weights would stay gathered and go stale."""

@@ -11,6 +11,7 @@ from vlm.console import quiet
 from vlm.data.packing import group_examples, group_outlines, spread
 from vlm.errors import InputError
 from vlm.models.config import ModelConfig
+from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.load import load_recipe
@@ -52,12 +53,13 @@ def choose(job: Job, kind: str, tokens_that_fit: Callable[[bool], int]) -> Memor
     train, layout, longest = job.recipe.train, job.recipe.parallel, job.least_budget
     recompute = train.recompute
     if recompute is None:
-        wanted = train.token_budget or FEWEST_TOKENS[kind]
+        wanted = train.token_budget or FEWEST_TOKENS[kind] * layout.cp
         if layout.pp == 1:  # only a pipeline pads its micro-batches
             wanted = min(wanted, job.most_tokens)
         recompute = tokens_that_fit(False) < max(longest, wanted)
     is_lean = kind == "cuda" and job.source.config.has_tower and train.precision != "fp8"
-    budget = train.token_budget or min(LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind], tokens_that_fit(recompute))
+    enough = (LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind]) * layout.cp
+    budget = train.token_budget or min(enough, tokens_that_fit(recompute))
     if layout.pp > 1 and train.token_budget is None:
         # Micro-batches are padded to the budget, and it takes several to keep the stages busy.
         samples = min(budget // longest, math.ceil(train.batch_size / ((layout.dp or 1) * 4 * layout.pp)))
@@ -121,7 +123,9 @@ def _footprints(job: Job, device: Device) -> list[Footprint]:
     layout = job.recipe.parallel
     tp = TensorParallel(layout.tp, sequence=layout.sequence_parallel and layout.tp > 1)
     stages = plan_stages(job) if layout.pp > 1 else [None]
-    return [footprint(job, job.share(tp, Group(layout.ep), stage), device) for stage in stages]
+    return [
+        footprint(job, job.share(tp, Group(layout.ep), ContextParallel(layout.cp), stage), device) for stage in stages
+    ]
 
 
 def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:

@@ -58,9 +58,11 @@ class Footprint:
     step_tokens: float  # that pass through this stage; none without a pipeline
     stages: int
     holds_all_batches: bool
+    cp: int  # ranks that divide a micro-batch's tokens
 
-    def parts(self, tokens: int, recompute: bool) -> dict[str, float]:
+    def parts(self, tokens: float, recompute: bool) -> dict[str, float]:
         """The bytes at the peak, with micro-batches of so many tokens."""
+        tokens /= self.cp
         each, in_flight = self.activations[recompute], self.stages * tokens
         kept = each.kept * (in_flight + self.step_tokens * self.holds_all_batches)
         loss = self.head + min(self.logits * tokens, self.logits_chunk)
@@ -96,7 +98,7 @@ def footprint(job: Job, model: AnyModel, device: Device) -> Footprint:
     trains_tables = "language" not in (*train.freeze, *(train.lora.parts if train.lora else ()))
     # float8 casts the logits twice over, and the plain loss makes copies of them in fp32.
     logit = model.stage.last * (size + 2 * in_float8 + 8 * (not device.has_triton))
-    gathers = train.objective == "grpo" and layout.zero == 3 and (layout.dp or 1) > 1
+    gathers = train.objective == "grpo" and layout.zero == 3 and layout.replicas > 1
     return Footprint(
         state,
         {recompute: _activations(stacks, recompute, entry) for recompute in (False, True)},
@@ -108,13 +110,14 @@ def footprint(job: Job, model: AnyModel, device: Device) -> Footprint:
         step_tokens=_pipelined_tokens(job),
         stages=layout.pp,
         holds_all_batches=layout.schedule == "afab",
+        cp=layout.cp,
     )
 
 
 def copied_for_answers(job: Job) -> int:
     """The parameters that a rank holds beside its share while it answers questions: all, unless its share is all."""
     layout = job.recipe.parallel
-    is_sharded = layout.zero == 3 and (layout.dp != 1 or layout.engine == "deepspeed")
+    is_sharded = layout.zero == 3 and (layout.replicas > 1 or layout.engine == "deepspeed")
     is_split = is_sharded or layout.tp * layout.pp * layout.ep > 1
     return sum(outline(job.recipe.train, job.source).count_parameters().values()) if is_split else 0
 
@@ -134,7 +137,7 @@ def feature_cache_bytes(job: Job, model: AnyModel, kind: str) -> int:
 
 
 def _state(job: Job, model: AnyModel, device: Device) -> dict[str, float]:
-    train, layout, dp = job.recipe.train, job.recipe.parallel, job.recipe.parallel.dp or 1
+    train, layout, dp = job.recipe.train, job.recipe.parallel, job.recipe.parallel.replicas
     working, state = compute_dtype(job.recipe).itemsize, 4 if train.optimizer_state == "fp32" else 2
     zero = min(layout.zero, 1) if layout.pp > 1 else layout.zero  # a pipeline keeps weights and gradients whole
     moments, gradients, weights = (dp if zero >= stage else 1 for stage in (1, 2, 3))  # the shards of each
@@ -181,7 +184,7 @@ def _pipelined_tokens(job: Job) -> float:
         return 0
     starts = (1, *(stage.start for stage in job.recipe.data.stages if stage.start <= job.steps))
     tokens = max(sum(len(each) + len(each.rejected or ()) for each in job.dataset.step(at)) for at in starts)
-    return min(UNEVENNESS * tokens, job.most_tokens) / (job.recipe.parallel.dp or 1)
+    return min(UNEVENNESS * tokens, job.most_tokens) / job.recipe.parallel.replicas
 
 
 def _stream_bytes(job: Job, model: AnyModel) -> float:

@@ -28,6 +28,7 @@ from vlm.models.model import AnyModel, Model
 from vlm.models.stock.config import StockConfig
 from vlm.nn.linear import SMALLEST_FLOAT8_SIDE, Linear
 from vlm.nn.parameters import declared
+from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
 from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import TensorParallel
@@ -75,11 +76,11 @@ class Job:
         train = self.recipe.train
         return self.least_budget * train.batch_size * (train.grpo.group if train.objective == "grpo" else 1)
 
-    def share(self, tp: TensorParallel, ep: Group, stage: Stage | None) -> AnyModel:
+    def share(self, tp: TensorParallel, ep: Group, cp: ContextParallel, stage: Stage | None) -> AnyModel:
         """The part of the model that a rank in these places computes with, on the meta device."""
         model = self.source.new_model(self.recipe.train.lora, tp, stage)
-        for experts in model.experts() if isinstance(model, Model) else ():
-            experts.divide(ep)
+        if isinstance(model, Model):
+            model.divide(ep, cp)
         model.freeze(self.recipe.train.freeze)
         return model
 
@@ -236,7 +237,7 @@ def _resolve_layout(layout: ParallelSection, launched_ranks: int | None) -> Para
     layout = layout.replace(dp=layout.dp or max(1, (launched_ranks or layout.ranks) // layout.model_ranks))
     if launched_ranks is not None and layout.ranks != launched_ranks:
         raise InputError(
-            f"The launcher started {launched_ranks} rank(s), but dp={layout.dp} × tp={layout.tp} × pp={layout.pp} "
+            f"The launcher started {launched_ranks} rank(s), but dp={layout.dp} × {layout.factors()} "
             f"needs {layout.ranks}. Change the one or the other."
         )
     return layout
@@ -245,7 +246,7 @@ def _resolve_layout(layout: ParallelSection, launched_ranks: int | None) -> Para
 def _check_layout(layout: ParallelSection, config: AnyConfig) -> None:
     if isinstance(config, StockConfig):
         remedy = "Use parallel.dp, with parallel.zero=3 if one rank cannot hold it."
-        for key in ("tp", "pp", "ep"):
+        for key in ("tp", "pp", "ep", "cp"):
             if getattr(layout, key) > 1:
                 raise InputError(
                     f"parallel.{key} needs a native model ({', '.join([*FAMILIES, *DECODERS])}), and this one runs on "
@@ -259,6 +260,10 @@ def _check_layout(layout: ParallelSection, config: AnyConfig) -> None:
         raise InputError(f"parallel.pp={layout.pp} is more than the decoder's {decoder.layers} layers. Lower it.")
     if decoder.has_heads and layout.tp > decoder.heads:
         raise InputError(f"parallel.tp={layout.tp} is more than the decoder's {decoder.heads} heads. Lower it.")
+    if decoder.has_heads and layout.cp * layout.tp > decoder.heads:
+        raise InputError(
+            f"parallel.cp={layout.cp} × tp={layout.tp} is more than the decoder's {decoder.heads} heads. Lower one."
+        )
     if decoder.has_attention and decoder.key_heads % layout.tp:
         log.info(f"{decoder.key_heads} key heads do not divide by tp={layout.tp}, so some ranks hold blank ones.")
 

@@ -55,7 +55,7 @@ class Pipeline:
 
     def _build_schedule(self, count: int, length: int, backward: bool) -> PipelineScheduleSingle:
         world, model = self._world, self._model
-        tokens = length // world.tp.size if world.tp.sequence else length
+        tokens = length // world.cp.size // (world.tp.size if world.tp.sequence else 1)
         received, sent = (
             torch.empty(tokens, width, dtype=self._dtype, device="meta", requires_grad=backward)
             for width in map(model.config.stream_width, (model.stage.blocks.start, model.stage.blocks.stop))

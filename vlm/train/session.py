@@ -104,7 +104,6 @@ def _announce(job: Job, world: World) -> None:
     for part in total if len(total) > 1 else ():
         log.info(f"  {part}: {total[part]:,}, of which {trained[part]:,} train")
     train, layout = job.recipe.train, job.recipe.parallel
-    ranks = f"dp={layout.dp} tp={layout.tp} pp={layout.pp}" + f" ep={layout.ep}" * (layout.ep > 1)
     log.info(f"Implementation: {'transformers' if isinstance(model, StockModel) else 'native'}")
     log.info(f"Device: {world.hardware}")
-    log.info(f"{job.steps:,} steps of {train.batch_size} samples in {train.precision}, on {ranks}")
+    log.info(f"{job.steps:,} steps of {train.batch_size} samples in {train.precision}, on {layout.describe()}")

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from vlm.data.loader import Step
 from vlm.models.model import AnyModel, Model
-from vlm.nn.balance import WithLoss
+from vlm.models.trainable import BatchLoss
+from vlm.nn.balance import WithLoss, sample_ends
 from vlm.nn.experts import Routing
 from vlm.objectives.objective import CrossEntropy
+from vlm.train.stretch import own_stretch
 
 
 class StepModule(nn.Module):
@@ -24,13 +26,19 @@ class StepModule(nn.Module):
     def forward(self, stream: Tensor | None = None, *, index: int) -> Tensor:
         """On the last stage, (1,): a micro-batch's share of the step's loss."""
         stage, step = self.model.stage, self.step
-        loss = partial(step.loss or CrossEntropy(step.targets, self.label_smoothing), index=index)
-        model, batch, stream = self.model, step.batches[index].to(self.device), None if stage.first else stream
+        loss: BatchLoss = partial(step.loss or CrossEntropy(step.targets, self.label_smoothing), index=index)
+        model, on_host, stream = self.model, step.batches[index], None if stage.first else stream
+        if isinstance(model, Model) and model.language.cp.size > 1:
+            batch, loss = own_stretch(on_host, loss, model.language.cp, model.config, self.device)
+        else:
+            batch = on_host.to(self.device)
         if isinstance(model, Model) and model.balance and torch.is_grad_enabled():
             routings: dict[int, Routing] = {}
             output = model(batch, stream, loss, routings)
+            samples = int(sample_ends(on_host.boundaries).sum())
+            balancing = model.balance.add(routings, batch, samples, model.language.cp)
             # Every tensor-parallel rank computes all of it, and their gradients are summed.
-            balancing = model.balance.add(routings, batch) / (max(step.targets, 1) * model.language.tp.size)
+            balancing = balancing / (max(step.targets, 1) * model.language.tp.size)
             output = self._with_gradient_of(balancing, output)
         else:
             output = model(batch, stream, loss)

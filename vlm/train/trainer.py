@@ -270,10 +270,11 @@ class Trainer:
             share_prefix = False
         on_gpu = world.device.type == "cuda"
         multiple = math.lcm(GPU_TOKEN_MULTIPLE if on_gpu else 1, world.tp.size if world.tp.sequence else 1)
-        stages = recipe.parallel.pp
+        stages, cp = recipe.parallel.pp, world.cp.size
         budget, padded = self.plan.token_budget, stages > 1
-        packing = Packing(budget, share_prefix, world.dp, world.dp_rank, stages, multiple, padded, for_gpu=on_gpu)
-        cost = tower_cost(self.job) if world.dp * stages > 1 else 0.0
+        ranks, rank = world.dp // cp, world.dp_rank // cp
+        packing = Packing(budget, share_prefix, ranks, rank, stages, multiple * cp, padded, for_gpu=on_gpu)
+        cost = tower_cost(self.job) if ranks * stages > 1 else 0.0
         return replace(packing, tower_cost=cost, pairs=recipe.train.learns_from == "pairs")
 
     def _workers(self) -> int:
@@ -287,7 +288,7 @@ class Trainer:
 def share_of_model(job: Job, world: World) -> AnyModel:
     """This rank's, on the meta device."""
     stage = plan_stages(job)[world.rank_along("pp")] if job.recipe.parallel.pp > 1 else None
-    return job.share(world.tp, world.ep, stage)
+    return job.share(world.tp, world.ep, world.cp, stage)
 
 
 def without_engine(

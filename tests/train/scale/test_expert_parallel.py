@@ -59,7 +59,7 @@ def test_what_cannot_work_is_refused(tmp_path, layout, named):
         prepare(with_layout(mixture(tmp_path), layout))
 
 
-@pytest.mark.parametrize("key", ["ep"])
+@pytest.mark.parametrize("key", ["ep", "cp"])
 def test_transformers_modules_are_refused(tiny, tmp_path, key):
     with pytest.raises(InputError, match=f"parallel.{key} needs a native model"):
         prepare(with_layout(native(tiny("qwen3_vl_moe"), tmp_path), f"{key}=2 model.implementation=transformers"))

@@ -23,6 +23,7 @@ from vlm.nn.experts import Experts, Mixture, Routing, SparseBlock
 from vlm.nn.mlp import MLP, SwiGLU
 from vlm.nn.norm import Norm
 from vlm.nn.parameters import normal
+from vlm.parallel.context import WHOLE
 from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import TensorParallel
 
@@ -59,6 +60,7 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig, tp: TensorParallel, stage: Stage) -> None:
         super().__init__()
         self.config, self.tp, self.stage = config, tp, stage
+        self.cp = WHOLE
         self.residual = Residual(tp, *residual_gains(config), config.residual_in_fp32)
         init = normal(config.init_std)
         if stage.first or (stage.last and config.tied):
@@ -97,19 +99,19 @@ class Decoder(nn.Module):
         Further widths of `x` are added to the stream, one after each block, and travel with it until then.
         `positions` are RoPE's, where they are not the boundaries'. `routings` gets each sparse block's, at `rows`.
         """
-        config = self.config
+        config, in_sample = self.config, self.cp.stretch(boundaries.positions)
         if self.stage.first:
             if config.positions == "learned":
-                x = x + self.tp.sum(self.position_embedding(boundaries.positions))
+                x = x + self.tp.sum(self.position_embedding(in_sample))
             x = self.residual.start(x)
         x, *additions = (
             [each.contiguous() for each in x.split(config.width, dim=1)] if x.shape[1] > config.width else [x]
         )
 
-        angles, positions = None, boundaries.positions if positions is None else positions
+        angles, positions = None, in_sample if positions is None else positions
         if config.positions == "rope" and config.has_attention:
             angles = rotation(positions, config.rotary_width, config.rope_theta, config.rope_scaling)
-        context = Context(boundaries, angles, cache)
+        context = Context(boundaries, angles, cache, self.cp)
 
         # The last block can drop the other rows right after mixing, unless they are spread over the ranks.
         drops_rows = None if self.tp.sequence else str(config.layers - 1)

@@ -73,7 +73,11 @@ class StateSpace(Layer):
             return y
         if cache is not None:
             cache.remember(self, last_states(x, delta, bias, A, B, positions, cache.last))
-        return selective_scan(x, delta, bias, A, B, C, D, gate, positions)
+        cp, channels = context.cp, x.shape[1]
+        x, delta, gate = (cp.to_heads(each) for each in (x, delta, gate))
+        bias, A, D = (cp.of_heads(each) for each in (bias, A, D))
+        B, C = cp.all_tokens(B), cp.all_tokens(C)
+        return cp.to_tokens(selective_scan(x, delta, bias, A, B, C, D, gate, positions), channels)
 
 
 def log_uniform_steps(smallest: float, largest: float, floor: float) -> Init:

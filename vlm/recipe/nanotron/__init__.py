@@ -60,15 +60,17 @@ def translate(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parallel(keys: Keys) -> dict[str, Any]:
-    if keys.take("context_parallel_size", PositiveInt, 1) > 1:
-        keys.refuse("context_parallel_size", "context parallelism", "Set it to 1.")
     if keys.take("expert_parallel_size", PositiveInt, 1) > 1:
-        keys.note("the experts, if there are any, are sharded like all other weights.", "expert_parallel_size")
+        keys.note(
+            "the experts, if there are any, are sharded like all other weights, unless parallel.ep is set.",
+            "expert_parallel_size",
+        )
     keys.note(SPEED_ONLY, "tp_linear_async_communication", "tp_recompute_allgather", "moe_layer_recompute")
     any_case = BeforeValidator(lambda value: str(value).lower())
     mode = keys.take("tp_mode", Annotated[Literal["all_reduce", "reduce_scatter"], any_case], "all_reduce")
     return {
         **{axis: keys.take(axis, PositiveInt, 1) for axis in ("dp", "tp", "pp")},
+        "cp": keys.take("context_parallel_size", PositiveInt, 1),
         "schedule": keys.take("pp_engine", Annotated[Literal["afab", "1f1b"], any_case], "afab"),
         "sequence_parallel": mode == "reduce_scatter",
     }

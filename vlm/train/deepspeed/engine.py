@@ -87,7 +87,7 @@ class DeepSpeedEngine:
             if torch.is_grad_enabled():
                 self._engine.backward(loss * self._world.dp)  # it averages over the ranks, and the step is their sum
             total += loss.detach()
-        return self._world.sum(total * (self._world.tp.rank == 0))
+        return self._world.sum_of_batches(total)
 
     def _share(self, each: Declared, whole: Tensor) -> Shard:
         """The rows that this rank reads and writes, of a tensor that all data-parallel ranks have."""

@@ -45,7 +45,8 @@ class DeltaNet(nn.Module):
 def recur(mixer: nn.Module, inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], context: Context) -> Tensor:
     """The delta rule, which goes on from the mixer's states in a cache, and leaves its own there."""
     if (cache := context.cache) is None:
-        return delta_rule(*inputs, context.boundaries)
+        q, k, v, log_decay, beta = [context.cp.to_heads(each) for each in inputs]
+        return context.cp.to_tokens(delta_rule(q, k, v, log_decay, beta, context.boundaries), inputs[0].shape[1])
     if isinstance(cache, Step):
         y, states = delta_step(*inputs, cache.recall(mixer))
     else:

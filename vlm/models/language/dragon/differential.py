@@ -9,11 +9,12 @@ from vlm.batch import Boundaries
 from vlm.kernels.capped_attention import capped_attention
 from vlm.models.language.config import DecoderConfig
 from vlm.models.language.dragon.heads import GatedNorm, into_heads, out_of_heads
-from vlm.nn.cache import Prefill, Step
+from vlm.nn.cache import Step
 from vlm.nn.context import Context
 from vlm.nn.linear import Linear
 from vlm.nn.norm import Norm
 from vlm.nn.parameters import Layer, Spec, local, normal, ones
+from vlm.parallel.context import WHOLE, ContextParallel
 from vlm.parallel.tensor import TensorParallel
 
 SCORE_CAP = 150.0
@@ -53,7 +54,7 @@ class DifferentialAttention(Layer):
         q = self.q_norm(self.q_proj(x).unflatten(1, (-1, self.key_width)))
         k, v = self.k_norm(self.keys(x, context)), self.values(x, context)
         # Scores grow with the logarithm of the number of keys, so that attention stays as sharp in a long sample.
-        sharpness = context.boundaries.positions.float().log1p()[:, None] * local(self.length_gain)
+        sharpness = context.cp.stretch(context.boundaries.positions).float().log1p()[:, None] * local(self.length_gain)
         q = (q * sharpness[..., None]).to(k.dtype)
 
         heads = self._attend(q, k, v, context).unflatten(1, (-1, self.group))
@@ -68,13 +69,17 @@ class DifferentialAttention(Layer):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """q and k (T, heads, key width), and v (T, groups, head width) -> (T, heads, head width)."""
         if (cache := context.cache) is None:
-            return self._attend_in_stream(q, k, v, context.boundaries)
+            return self._attend_in_stream(q, k, v, context.boundaries, context.cp)
         if isinstance(cache, Step):
             return cache.attend(self, q, k, v, self.scale, SCORE_CAP)
         return cache.attend(self, q, k, v, self._attend_in_stream)
 
-    def _attend_in_stream(self, q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries) -> Tensor:
-        return capped_attention(q, k, v.repeat_interleave(self.group, dim=1), boundaries, self.scale, SCORE_CAP)
+    def _attend_in_stream(
+        self, q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, cp: ContextParallel = WHOLE
+    ) -> Tensor:
+        heads = q.shape[1]
+        q, k, v = (cp.to_heads(each) for each in (q, k, v.repeat_interleave(self.group, dim=1)))
+        return cp.to_tokens(capped_attention(q, k, v, boundaries, self.scale, SCORE_CAP), heads)
 
 
 class TensorProduct(nn.Module):
@@ -93,11 +98,13 @@ class TensorProduct(nn.Module):
         heads = mixture @ self.basis_proj(x).unflatten(1, (self.rank, -1))
         if self.shift_proj is None:
             return heads
-        blend = self.shift_proj(x).sigmoid() * (context.boundaries.positions > 0)[:, None]
-        return heads.lerp(self._previous(heads, context.cache), blend[..., None])
+        blend = self.shift_proj(x).sigmoid() * (context.cp.stretch(context.boundaries.positions) > 0)[:, None]
+        return heads.lerp(self._previous(heads, context), blend[..., None])
 
-    def _previous(self, heads: Tensor, cache: Prefill | Step | None) -> Tensor:
-        if isinstance(cache, Step):
+    def _previous(self, heads: Tensor, context: Context) -> Tensor:
+        if context.cp.size > 1:
+            return torch.cat([context.cp.before(heads, 1), heads[:-1]])
+        if isinstance(cache := context.cache, Step):
             previous = cache.recall(self)
             cache.remember(self, heads)
             return previous
