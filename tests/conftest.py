@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -10,6 +11,8 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # Ranks are forked, and a child cannot use the thread pools of its parent.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# A child that collected one of its parent's process groups would wait for threads that it does not have.
+os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton's kernels then run on the CPU; it reads this when first imported
 
