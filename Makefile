@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 docs: .venv/.dev
-	$(BIN)/python docs/recipe_reference.py
+	$(BIN)/python -m docs.generated_pages
 
 # One stamp for each extra, so that a changed dependency is installed.
 .venv/.%: pyproject.toml

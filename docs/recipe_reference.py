@@ -1,4 +1,4 @@
-"""Writes recipe.md from the schema. `make docs` runs it, and a test checks that the page is current."""
+"""The text of recipe.md, from the schema."""
 
 import json
 from pathlib import Path

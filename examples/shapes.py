@@ -1,4 +1,4 @@
-"""Draws the shapes that docs/rewards.md and docs/preferences.md count.
+"""Draws the shapes that docs/guides/rewards.md and docs/guides/preferences.md count.
 
 python examples/shapes.py shapes
 """

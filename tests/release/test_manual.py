@@ -1,4 +1,4 @@
-"""The manual: its links, its generated page, and its commands and programs, run on tiny models."""
+"""The manual: its links, its generated pages, and its commands and programs, run on tiny models."""
 
 import json
 import multiprocessing
@@ -8,7 +8,7 @@ import shutil
 import socket
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -16,8 +16,9 @@ import pytest
 import yaml
 
 import vlm
-from docs.recipe_reference import PAGE, render
+from docs.generated_pages import pages
 from examples import receipts, shapes
+from tests.support.clips import counting, write_clip
 from tests.support.jobs import FORK
 from tests.support.ranks import PATIENCE
 from tests.support.recipes import write_conversations
@@ -27,7 +28,8 @@ from vlm.recipe.schema import Recipe
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = ROOT / "docs/guides"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 # Added to the manual's commands, to keep them short.
 SMALLER = {
     "train": "train.steps=2 train.batch_size=4",
@@ -35,6 +37,7 @@ SMALLER = {
     "chat": "--max-new-tokens 2",
     "eval": "--max-new-tokens 2",
     "predict": "--max-new-tokens 2",
+    "serve": "--max-new-tokens 2",
     "coord-check": "--widths 128,256,512 --pattern g --steps 2 --seeds 1 --batch-size 4 --length 64",
 }
 NANOTRON = """
@@ -79,19 +82,24 @@ def prepared(tmp_path_factory):
         "other/predictions.jsonl": "\n".join(map(json.dumps, predicted)),
         "v2_OpenEnded_mscoco_val2014_questions.json": json.dumps({"questions": asked}),
         "v2_mscoco_val2014_annotations.json": json.dumps({"annotations": [asked[0] | {"answers": ["lung"]}]}),
-        "pairs.jsonl": blocks(ROOT / "docs/preferences.md", "json")[0],
+        "pairs.jsonl": blocks(GUIDES / "preferences.md", "json")[0],
+        "boxes.jsonl": blocks(GUIDES / "find-objects.md", "json")[0],
+        "clips.jsonl": blocks(GUIDES / "train-on-video.md", "json")[0],
         "book.txt": "Once upon a time there was a tiny model. " * 200,
         "recipe.yaml": yaml.safe_dump({"model": tiny, "data": {"train": "train.json"}}),
-        "schema.json": blocks(ROOT / "docs/predict.md", "json")[0],
+        "schema.json": blocks(GUIDES / "extract-json.md", "json")[1],
         "config_mamba.yaml": NANOTRON,
         "zero3.json": (ROOT / "launch/cluster/zero3.json").read_text(),
     }
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
-    for name in ("scan.jpg", "scans/0.png", "val2014/COCO_val2014_000000000001.jpg"):
+    for name in ("scan.jpg", "b1.jpg", "b2.jpg", "scans/0.png", "val2014/COCO_val2014_000000000001.jpg"):
         (folder / name).parent.mkdir(exist_ok=True)
         vlm.load_image(folder / "0.png").save(folder / name)
+    vlm.load_image(folder / "0.png").resize((400, 300)).save(folder / "park.jpg")
+    (folder / "clips").mkdir()
+    write_clip(folder / "clips/1.mp4", counting(8))
     for split in receipts.SIZES:
         receipts.write(folder / "receipts", split, 4)
         shapes.write(folder / "shapes", split, 2)
@@ -162,27 +170,30 @@ def is_healthy(port):
     return False
 
 
-@each_page(lambda page: commands(page) and page.name != "serve.md")
-def test_the_commands_run(page, workspace):
-    for line in commands(page):
-        words = shlex.split(line, comments=True)
-        if words[1] == "train" and words[2].endswith(".yaml"):  # alternatives, which would meet in one folder
-            shutil.rmtree(vlm.load_recipe(words[2]).output, ignore_errors=True)
-        assert exit_code(words + SMALLER.get(words[1], "").split()) == 0, line
+@each_page(lambda page: commands(page) or blocks(page, "python"))
+def test_the_commands_and_then_the_programs_run(page, workspace):
+    programs = "\n".join(blocks(page, "python"))
+    with ExitStack() as servers:
+        for line in commands(page):
+            words = shlex.split(line, comments=True)
+            words += SMALLER.get(words[1], "").split() + ["eval.max_new_tokens=2"] * ("eval.questions" in line)
+            if words[1] == "serve":
+                programs = programs.replace(":8000", f":{servers.enter_context(serving(words))}")
+                continue
+            if words[1] == "train" and words[2].endswith(".yaml"):  # alternatives, which would meet in one folder
+                shutil.rmtree(vlm.load_recipe(words[2]).output, ignore_errors=True)
+            assert exit_code(words) == 0, line
+        exec(compile(programs, page, "exec"), {})
 
 
-def test_the_server_answers_its_program(workspace):
-    (line,), (program,) = commands(page := ROOT / "docs/serve.md"), blocks(page, "python")
-    with serving(shlex.split(line, comments=True)) as port:
-        exec(compile(program.replace(":8000", f":{port}"), page, "exec"), {})
+@pytest.mark.parametrize("page", sorted(GUIDES.iterdir()), ids=lambda page: page.name)
+def test_a_guide_starts_with_its_command(page):
+    assert re.match(r"# .*\n\n```bash\nvlm ", page.read_text(encoding="utf-8"))
 
 
-@each_page(lambda page: blocks(page, "python") and page.name != "serve.md")
-def test_the_programs_run(page, workspace):
-    if page.name == "models.md":
-        vlm.export_model("runs/rad", "exported")
-    for program in blocks(page, "python"):
-        exec(compile(program, page, "exec"), {})
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"]\(([^)#]*)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert {ROOT / target for target in [*linked, "README.md"]} >= set(PAGES)
 
 
 @each_page(lambda page: blocks(page, "yaml"))
@@ -191,8 +202,9 @@ def test_the_recipes_are_valid(page):
         Recipe.parse({"model": {"language": "llama-tiny"}, "data": {"train": "a"}} | yaml.safe_load(text), page.name)
 
 
-def test_the_recipe_reference_is_current():
-    assert PAGE.read_text(encoding="utf-8") == render(), "run `make docs`"
+def test_the_generated_pages_are_current():
+    for page, text in pages().items():
+        assert page.read_text(encoding="utf-8") == text, "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -209,6 +221,6 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_worked_example_quotes_its_file():
-    quoted = "\n".join(blocks(ROOT / "docs" / "families.md", "py")).splitlines()
+    quoted = "\n".join(blocks(ROOT / "CONTRIBUTING.md", "py")).splitlines()
     source = (ROOT / "vlm" / "models" / "vision" / "dinov2.py").read_text().splitlines()
     assert quoted and [line for line in quoted if line not in source and line.strip() != "..."] == []

@@ -1,4 +1,4 @@
-"""A finetuned SmolVLM2-256M gives its taught answers in other programs. docs/deploy.md says how to provide those."""
+"""A finetuned SmolVLM2-256M gives its taught answers in other programs. docs/export.md says how to provide those."""
 
 import json
 import os
