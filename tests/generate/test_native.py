@@ -1,6 +1,8 @@
 """Whatever else the generator is doing, a request gets the answer that it would get alone and without a cache."""
 
+from collections import ChainMap
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +14,9 @@ from tests.generate.test_engine import processor, prompt, uncached
 from tests.models.test_packing import CONFIG, VOCABULARY, pixels
 from tests.support.kernels import interpreted
 from tests.support.models import randomized
+from vlm.data.conversation import Conversation, Turn
 from vlm.errors import InputError, RunError
+from vlm.evaluate import answering
 from vlm.generate import native
 from vlm.generate.engine import events
 from vlm.generate.generator import Request
@@ -21,6 +25,7 @@ from vlm.generate.sampling import GREEDY, Sampling
 from vlm.models.language import parse_decoder
 from vlm.models.model import Model
 from vlm.recipe.schema import Lora
+from vlm.weights.source import load_model
 
 SIZES = {"width": 16, "heads": 4, "mlp_width": 24, "vocab_size": VOCABULARY}
 DECODERS = {
@@ -57,12 +62,15 @@ def test_requests_come_and_go_in_a_cache_of_any_size(decoder, monkeypatch):
     monkeypatch.setattr(native, "HEADROOM", 0)  # so that sequences have to give way
 
     @settings(max_examples=25, derandomize=True, deadline=None)
-    @given(st.lists(arrivals, min_size=3, max_size=7), st.integers(1, 4), st.sampled_from([8, 24, 32, 500]))
-    def check(script, seats, cache_tokens):
+    @given(
+        st.lists(arrivals, min_size=3, max_size=7), st.integers(1, 4), st.sampled_from([8, 24, 32, 500]), st.booleans()
+    )
+    def check(script, seats, cache_tokens, runs_ahead):
         requests = [Request(prompt(symbols), length) for symbols, length, *_ in script]
         got, ended, left, step = {each: [] for each in requests}, set(), set(), 0
         comes = [sum(wait for _, _, wait, _ in script[:index]) for index in range(len(script))]
         with closing(NativeGenerator(model, processor(STOP), seats, cache_tokens)) as generator:
+            generator.runs_ahead = runs_ahead
             while len(generator) or step <= comes[-1]:
                 for request, start, (*_, leaves) in zip(requests, comes, script, strict=True):
                     if step == start:
@@ -126,6 +134,19 @@ def test_an_image_that_cannot_be_decoded_fails_its_own_request(model):
         failed, answered = generator.step()
         assert (failed.request, str(failed.error), len(generator)) == (bad, "b is damaged", 0)
         assert [answered.token] == uncached(model, good.prompt, 1, ())
+
+
+def test_questions_that_are_tokenized_on_the_way_get_the_same_answers(tiny, monkeypatch):
+    model, own = load_model(tiny("llava"), "fp32")
+    asked = {
+        text: answering.Request(Conversation((Turn("user", (text,)),)), 0) for text in ("a", "b c d", "e", "f g", "h")
+    }
+    run = partial(answering.answer, model, own, asked, answering.Decoding(4, batch_size=3))
+    expected, generator = ChainMap(*run()), NativeGenerator(model, own, 3)
+    generator.runs_ahead = True
+    monkeypatch.setattr(answering, "new_generator", lambda *_, **__: generator)
+    monkeypatch.setattr(answering, "PASS_PROMPTS", 1)
+    assert ChainMap(*run()) == expected and len(set(expected.values())) > 1
 
 
 def test_an_interrupt_in_a_pass_spoils_no_later_answer(model):

@@ -24,6 +24,8 @@ def generate(model, processor, prompts, *, max_new_tokens, sampling=GREEDY):
 class Scripted:
     """A generator whose answers are `script(processor, prompt)`, a list of tokens."""
 
+    runs_ahead = False
+
     def __init__(self, processor, script, chance):
         self.processor, self.script, self.chance, self.events = processor, script, chance, {}
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from vlm.models.model import AnyModel
 
 BATCH_SIZE = 32
 SORTED_TOGETHER = 2048  # questions that are tokenized at once and then sorted by length
+PASS_PROMPTS = 32  # a GPU takes longer to read so many than the host to tokenize them
 LONG_PROMPT = 16_384
 LONGEST_PROMPT = 32_768  # unless the model states more positions
 CUE_TOKENS = 16  # at the end of a prompt, in which a template may open the reasoning
@@ -90,26 +91,34 @@ def answer(
     schema = None if decoding.schema is None else Schema(decoding.schema, processor)
     drafts: dict[generation.Request, _Draft] = {}
     with closing(new_generator(model, processor, batch_size=decoding.batch_size)) as generator:
+        runs_ahead = generator.runs_ahead
         while window := dict(islice(pairs, SORTED_TOGETHER)):
-            ordered, refused = _in_order(model, processor, window, decoding)
-            if refused:
-                yield refused
-            for draft in ordered:
+            refused: dict[str, Answer] = {}
+            groups = _groups(model, processor, window, decoding, refused)
+            # A generator that runs ahead pads nothing, and keeps its device busy while the next are tokenized.
+            for count, draft in enumerate(chain.from_iterable(groups if runs_ahead else _longest_first(groups)), 1):
                 request = _request(draft, decoding, schema)
                 generator.submit(request)
                 drafts[request] = draft
+                if runs_ahead and count % PASS_PROMPTS == 0 and count > PASS_PROMPTS:
+                    yield from _step(generator, drafts, processor, decoding)
                 while len(generator) >= 2 * decoding.batch_size:  # those that wait have their images decoded meanwhile
                     yield from _step(generator, drafts, processor, decoding)
+            if refused:
+                yield refused
             # Nothing is left for the next window, so that a reader who wants them in order holds no more than one.
             while len(generator):
                 yield from _step(generator, drafts, processor, decoding)
 
 
-def _in_order(
-    model: AnyModel, processor: Processor, requests: Mapping[str, Request], decoding: Decoding
-) -> tuple[list[_Draft], dict[str, Answer]]:
-    """Those with one image together, and the longest first, so that a lack of memory shows at once; and the refused."""
-    groups, refused = [], {}
+def _groups(
+    model: AnyModel,
+    processor: Processor,
+    requests: Mapping[str, Request],
+    decoding: Decoding,
+    refused: dict[str, Answer],
+) -> Iterator[list[_Draft]]:
+    """Those with one image together. It adds to `refused` the ones that cannot be asked."""
     for keys in by_image(requests):
         group = []
         for key in keys:
@@ -118,11 +127,16 @@ def _in_order(
                 group.append(_Draft(key, _prompt(model, processor, conversation, decoding), room))
             except RowError as error:
                 refused[key] = Answer(None, error=str(error))
-        groups += [sorted(group, key=lambda draft: -len(draft.prompt))] if group else []
-    groups.sort(key=lambda group: -len(group[0].prompt))
-    if groups and (longest := len(groups[0][0].prompt)) > LONG_PROMPT:
+        if group:
+            yield sorted(group, key=lambda draft: -len(draft.prompt))
+
+
+def _longest_first(groups: Iterable[list[_Draft]]) -> list[list[_Draft]]:
+    """So that little is padded, and a lack of memory shows at once."""
+    ordered = sorted(groups, key=lambda group: -len(group[0].prompt))
+    if ordered and (longest := len(ordered[0][0].prompt)) > LONG_PROMPT:
         log.info(f"The longest prompt has {longest:,} tokens. It comes first, and may take a while.")
-    return [draft for group in groups for draft in group], refused
+    return ordered
 
 
 def _prompt(model: AnyModel, processor: Processor, conversation: Conversation, decoding: Decoding) -> Example:

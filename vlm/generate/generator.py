@@ -45,6 +45,8 @@ class Event(NamedTuple):
 class Generator(Protocol):
     """Answers requests, which may come and go between two steps. One thread uses it at a time."""
 
+    runs_ahead: bool  # whether the device works on the next step while the caller deals with this one
+
     def submit(self, request: Request) -> None:
         """Queues it. Raises `InputError` for a prompt that this model can never take."""
 

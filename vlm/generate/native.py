@@ -33,7 +33,7 @@ class _Sequence(Draft):
         self.images = {int(self.marks[slot.positions[0]]): slot.source for slot in request.prompt.images}  # by mark
         self.last_position = int(request.prompt.places().max())  # of the prompt
         self.pages: list[int] = []
-        self.seat = 0
+        self.prefix, self.seat = Prefix(self.marks, self.pages, self.images), 0
 
     def all_marks(self) -> np.ndarray:
         return np.concatenate([self.marks, np.array(self.tokens, np.int64)])
@@ -52,18 +52,24 @@ class NativeGenerator:
         self._shares = model.config.language.is_all_attention  # a recurrence keeps no state from inside a sequence
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
-        self._failures: list[Event] = []
+        self._events: list[Event] = []
         self._decoders = ThreadPoolExecutor(cores(), "decode")
         self._pixels: dict[int, Future[Tensor]] = {}  # by mark
         self._start_afresh()
+        self.runs_ahead = self._runner.device.type == "cuda"
 
     def submit(self, request: Request) -> None:
         self._waiting.append(_Sequence(request, self._model, self._processor))
+        if self.runs_ahead and request.prompt.images:
+            self._decode_images_ahead()
 
     def cancel(self, request: Request) -> None:
         self._waiting = deque(each for each in self._waiting if each.request is not request)
-        for sequence in [each for each in self._running if each.request is request]:
-            self._unseat(sequence)
+        self._events = [each for each in self._events if each.request is not request]
+        for row in [row for row, each in enumerate(self._running) if each.request is request]:
+            self._unseat(self._running[row])
+            if self._logits is not None:
+                self._logits = torch.cat([self._logits[:row], self._logits[row + 1 :]]) if self._running else None
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -77,7 +83,7 @@ class NativeGenerator:
     def step(self) -> list[Event]:
         try:
             with torch.compiler.set_stance("force_eager"):  # blocks that were compiled for training know no cache
-                advanced = self._advance()
+                self._advance()
         except BaseException as error:
             # An interrupt too leaves pages half written, which no later request may find.
             failed, self._running = self._running, []
@@ -86,23 +92,28 @@ class NativeGenerator:
                 self._start_afresh()
                 raise
             self._retreat(len(failed))
-            advanced = []
-        events, self._failures = self._failures + advanced, []
+        events, self._events = self._events, []
         return events
 
     def _start_afresh(self) -> None:
         self._runner, self._seen = Runner(self._model, self._batch_size), set[int]()
         self._pass_tokens = PASS_TOKENS["cuda" if self._runner.device.type == "cuda" else "cpu"]
         self._pages = Pages(self._cache_tokens or self._pass_tokens)
+        self._logits: Tensor | None = None  # a row for each that runs, if its pass has been started
 
-    def _advance(self) -> list[Event]:
-        if not (logits := [each for each in (self._decode(), self._prefill()) if each is not None]):
-            return []
-        events = advance(self._running, torch.cat(logits) if logits[1:] else logits[0], self._processor.stop_ids)
-        for sequence, event in zip(list(self._running), events, strict=True):
-            if event.end:
+    def _advance(self) -> None:
+        logits, self._logits = self._pass() if self._logits is None else self._logits, None
+        if logits is not None:
+            events = advance(self._running, logits, self._processor.stop_ids)
+            for sequence in [each for each, event in zip(self._running, events, strict=True) if event.end]:
                 self._unseat(sequence)
-        return events
+            self._events += events
+        if self.runs_ahead:
+            self._logits = self._pass()
+
+    def _pass(self) -> Tensor | None:
+        logits = [each for each in (self._decode(), self._prefill()) if each is not None]
+        return torch.cat(logits) if len(logits) > 1 else next(iter(logits), None)
 
     def _decode(self) -> Tensor | None:
         while not self._pages.make_room(len(self._running), beyond_limit=len(self._running) == 1):
@@ -130,7 +141,7 @@ class NativeGenerator:
             try:
                 pixels |= self._images_from(sequence, len(shared))
             except InputError as error:
-                self._failures.append(self._waiting.popleft().failed(error))
+                self._events.append(self._waiting.popleft().failed(error))
                 continue
             if not self._seat(sequence, shared):
                 break
@@ -150,8 +161,7 @@ class NativeGenerator:
         """They end before its last token, which must give the logits, and never inside an image."""
         if not self._shares:
             return []
-        running = (Prefix(each.marks, each.pages, each.images) for each in self._running)
-        pages = self._pages.longest_match(sequence.all_marks()[:-1], running)
+        pages = self._pages.longest_match(sequence.all_marks()[:-1], [each.prefix for each in self._running])
         images = sequence.request.prompt.images
         return pages[: min([len(pages), *(slot.positions[0] for slot in images if slot.positions[-1] >= len(pages))])]
 
@@ -162,7 +172,7 @@ class NativeGenerator:
         if not self._pages.make_room(own + HEADROOM * len(self._running), beyond_limit=not self._running):
             self._pages.release(shared)
             return False
-        sequence.pages = shared + self._pages.take(own)
+        sequence.pages[:] = shared + self._pages.take(own)
         sequence.seat = min(set(range(1, len(self._running) + 2)) - {each.seat for each in self._running})
         self._running.append(self._waiting.popleft())
         return True
@@ -170,7 +180,7 @@ class NativeGenerator:
     def _unseat(self, sequence: _Sequence) -> None:
         self._running.remove(sequence)
         if self._shares:
-            self._pages.keep(Prefix(sequence.all_marks()[: len(sequence.pages)], sequence.pages, sequence.images))
+            self._pages.keep(Prefix(sequence.all_marks()[: len(sequence.pages)], [*sequence.pages], sequence.images))
         else:
             self._pages.release(sequence.pages)
 
@@ -203,7 +213,7 @@ class NativeGenerator:
     def _retreat(self, count: int) -> None:
         """From a pass over so many sequences, which ran out of memory."""
         if count == 1:
-            self._failures.append(self._waiting.popleft().out_of_memory())
+            self._events.append(self._waiting.popleft().out_of_memory())
             self._batch_size = self._seats
         else:
             warn_once(HALVED)

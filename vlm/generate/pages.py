@@ -46,10 +46,10 @@ class Pages:
 
     def longest_match(self, marks: np.ndarray, running: Iterable[Prefix]) -> list[int]:
         """The pages of the longest start of `marks` that has some."""
-        best: list[int] = []
+        best, wanted = list[int](), [*marks.tolist(), None]
         for own, pages, _ in (*running, *self._kept):
-            length = min(len(own), len(marks))
-            if length > len(best) and own[len(best)] == marks[len(best)]:
+            if len(own) > (found := len(best)) and own.item(found) == wanted[found]:
+                length = min(len(own), len(marks))
                 differs = own[:length] != marks[:length]
                 best = max(best, pages[: differs.argmax() if differs.any() else length], key=len)
         return best
@@ -77,12 +77,13 @@ class Pages:
 
     def take(self, count: int) -> list[int]:
         """After `make_room`."""
-        pages = [self._free.pop() for _ in range(count)]
+        pages = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - count :]
         self.share(pages)
         return pages
 
     def share(self, pages: list[int]) -> None:
-        self._users[pages] += 1
+        self._users[np.array(pages, np.int64)] += 1
 
     def release(self, pages: list[int]) -> None:
         indexes = np.array(pages[::-1], np.int64)

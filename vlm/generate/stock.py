@@ -29,6 +29,8 @@ Choose = Callable[[Tensor], Tensor]  # from logits (B, vocabulary) to tokens (B,
 class StockGenerator:
     """No request joins a batch that runs. The oldest that waits starts the next, with those nearest to its length."""
 
+    runs_ahead = False
+
     def __init__(self, model: StockModel, processor: Processor, batch_size: int) -> None:
         self._model, self._processor, self._decoder = model, processor, _Decoder(model, processor)
         self._seats = self._batch_size = batch_size
