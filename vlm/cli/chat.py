@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vlm.cli.options import Model
+from vlm.cli.options import MaxTiles, Model, Precision, Seed, SpecialTokens, Temperature, TopK, TopP
 from vlm.console import log, printable, stderr
 from vlm.errors import InputError
 from vlm.files import user_path
@@ -32,17 +32,13 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     tools: Annotated[Path | None, typer.Option(help="A JSON file of functions that the model may call.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 256,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, help="Default: 0, which is greedy; 1 with --top-k or --top-p.")
-    ] = None,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")] = None,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among the likeliest that add up to this.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
-    special_token: Annotated[
-        list[str] | None, typer.Option(help="A special token to read in prompts and show in answers. Repeatable.")
-    ] = None,
-    max_tiles: Annotated[int | None, typer.Option(min=1, help="The most tiles for one image.")] = None,
-    precision: Annotated[str, typer.Option(help="fp32 or bf16. auto is bf16 on a GPU that has it.")] = "auto",
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
+    special_token: SpecialTokens = None,
+    max_tiles: MaxTiles = None,
+    precision: Precision = "auto",
 ) -> None:
     """Ask a model one question, or talk to it. A model with no chat template continues the text.
 

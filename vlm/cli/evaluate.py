@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,9 +12,22 @@ from rich.table import Column, Table
 from typer import Option
 
 from vlm.cli.early import checked_data, checked_model
-from vlm.cli.options import AsJson
+from vlm.cli.options import AsJson, MaxTiles, Precision, SpecialTokens
+from vlm.cli.rows import (
+    Columns,
+    Delimiter,
+    Devices,
+    Encoding,
+    HubSubset,
+    Images,
+    Quotes,
+    Sheet,
+    columns_named,
+    full_disk_in_errors,
+    options_in_errors,
+    refuse_launcher,
+)
 from vlm.console import printable
-from vlm.errors import DISK_IS_FULL, InputError, RunError
 
 if TYPE_CHECKING:
     from vlm.evaluate.result import Result
@@ -33,52 +42,6 @@ Metrics = Annotated[
 ]
 Answers = Annotated[str | None, Option(metavar="FILE", help="References that come in a file of their own.")]
 By = Annotated[list[str] | None, Option(metavar="COLUMN", help="Break the score down by it. Can be repeated.")]
-Images = Annotated[Path | None, Option(metavar="DIR", help="Where image paths start. Default: the file's folder.")]
-Encoding = Annotated[str | None, Option(help="Of text files. Default: detected.")]
-Delimiter = Annotated[str | None, Option(help="Of tables. Default: detected.")]
-Sheet = Annotated[str | None, Option(help="Of a workbook with several.")]
-Quotes = Annotated[bool | None, Option(help="Whether a table's quotes enclose cells. Default: detected.")]
-Columns = Annotated[
-    list[str] | None,
-    Option(metavar="ROLE=NAME", help="What a column means, as in image=photo or ignore=notes. Can be repeated."),
-]
-
-_LISTS = ("image", "options", "context", "ignore", "verbatim")
-
-
-def columns_named(options: Sequence[str]) -> dict[str, str | list[str]]:
-    """A role that takes several columns may be repeated, or have commas between them."""
-    columns: dict[str, str | list[str]] = {}
-    for role, equals, name in (option.partition("=") for option in options):
-        if not (equals and name):
-            raise InputError(f"--column {role}{equals} names no column. Write ROLE=NAME, such as image=photo.")
-        columns[role] = [*columns.get(role, ()), *name.strip("[]").split(",")] if role in _LISTS else name
-    return columns
-
-
-@contextmanager
-def options_in_errors() -> Iterator[None]:
-    """The readers name a recipe's key as the remedy, where these commands have an option."""
-    try:
-        yield
-    except InputError as error:
-        message = re.sub(r"(?<= )data\.(encoding|delimiter|sheet|images)\b", r"--\1", str(error))
-        message = re.sub(r"=\[([^]]*)]", lambda names: "=" + names[1].replace(", ", ","), message)
-        message = re.sub(r"\bdata\.columns(\.(?=\w))?", lambda key: "--column" + " " * bool(key[1]), message)
-        message = message.replace("data.quotes=false", "--no-quotes").replace("data.quotes=true", "--quotes")
-        raise InputError(message) from None
-
-
-@contextmanager
-def full_disk_in_errors() -> Iterator[None]:
-    """For the writes that are no result of ours, such as the cache's and a redirected stdout."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in DISK_IS_FULL:
-            raise
-        target = error.filename or "the output or the cache (VLM_CACHE)"
-        raise RunError(f"Cannot write {target}: {error.strerror}. Make room, and run the same command.") from None
 
 
 @full_disk_in_errors()
@@ -101,15 +64,13 @@ def evaluate(
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="The longest answer. Default: room for the references, and to reason.")
     ] = None,
-    special_token: Annotated[
-        list[str] | None, Option(help="A special token to read in questions and keep in answers. Can be repeated.")
-    ] = None,
-    max_tiles: Annotated[int | None, Option(min=1, help="The most tiles for one image, in a model that tiles.")] = None,
-    precision: Annotated[str, Option(help="fp32, bf16, or auto: bf16 on a GPU that has it.")] = "auto",
+    special_token: SpecialTokens = None,
+    max_tiles: MaxTiles = None,
+    precision: Precision = "auto",
     batch_size: Annotated[int, Option(min=1, help="The most questions at once.")] = 32,
-    devices: Annotated[int | None, Option(min=1, help="Processes, each with a model. Default: one a GPU.")] = None,
+    devices: Devices = None,
     split: Annotated[str, Option(help="Of a hub data set, a folder or a `split` column.")] = "test",
-    subset: Annotated[str | None, Option(help="Of a hub data set.")] = None,
+    subset: HubSubset = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     sheet: Sheet = None,
@@ -120,8 +81,7 @@ def evaluate(
 
     Example: vlm eval runs/rad test.jsonl --metric exact --by answer_type --wrong-images
     """
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("vlm eval starts its own ranks. Run it once, without a launcher, and use --devices.")
+    refuse_launcher("eval")
     checked_data(questions)
     checked_model(model)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vlm.cli.options import Model
+from vlm.cli.options import MaxTiles, Model, Precision
 from vlm.console import log
 from vlm.errors import InputError
 
@@ -21,15 +21,15 @@ def serve(
     batch_size: Annotated[int, typer.Option(min=1, help="The most answers that are written at once.")] = 64,
     max_requests: Annotated[int, typer.Option(min=1, help="The most that run or wait. Others get a 429.")] = 256,
     base: Annotated[bool, typer.Option(help="Also serve the model that a LoRA run started from.")] = True,
-    max_tiles: Annotated[int | None, typer.Option(min=1, help="The most tiles for one image.")] = None,
-    precision: Annotated[str, typer.Option(help="fp32 or bf16. auto is bf16 on a GPU that has it.")] = "auto",
+    max_tiles: MaxTiles = None,
+    precision: Precision = "auto",
 ) -> None:
     """Serve a model with OpenAI's chat API, and a chat page for the browser.
 
     Example: vlm serve runs/rad
     """
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise InputError("Serving needs FastAPI and uvicorn. Install them with: pip install 'vlm[serve]'")
+        raise InputError("Serving needs more packages. Install them with: pip install fastapi uvicorn llguidance")
     from vlm.serve.address import bind, listen
 
     with bind(host, port, api_key) as listener:
