@@ -8,7 +8,7 @@ from vlm.data.formats import Reader
 from vlm.data.formats.conventions import Inferences
 from vlm.data.formats.pairs import rejected_keys
 from vlm.data.rows import open_rows
-from vlm.errors import RowError
+from vlm.errors import ColumnError, RowError
 from vlm.recipe.schema import Columns, Source
 
 
@@ -84,6 +84,29 @@ def test_only_the_last_answers_are_compared(tmp_path):
 def test_the_image_may_be_what_is_rejected(tmp_path):
     pair = read(tmp_path, {"images": ["a.png"], "messages": [ASKED, GOOD], "rejected_images": ["b.png"]})
     assert told(pair.rejected) == (["b.png"], "Which?", ["This"]) and len(pair.both_images) == 2
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_side_has_its_own_reasoning(tmp_path, form):
+    own = {"reasoning": "Of both", "chosen_reasoning": "I look", "thinking_rejected": "I guess"}
+    pair = read(tmp_path, FORMS[form] | own)
+    assert [side.turns[-1].reasoning for side in (pair, pair.rejected)] == ["I look", "I guess"]
+
+
+def test_each_side_may_have_its_own_prompt(tmp_path):
+    own = {"chosen_image": "a.png", "rejected_image": "b.png", "chosen_prompt": "Which?", "rejected_prompt": "What?"}
+    pair = read(tmp_path, own | {"chosen": "This", "rejected": "That"})
+    assert [told(pair), told(pair.rejected)] == [(["a.png"], "Which?", ["This"]), (["b.png"], "What?", ["That"])]
+
+
+def test_the_better_answer_alone_does_not_lose_its_reasoning(tmp_path):
+    row = {"question": "Which?", "chosen": "This", "rejected": "That", "chosen_reasoning": "I look"}
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    (file,), columns = open_rows(Source(path=str(path))), Columns(answer="chosen", ignore=["rejected"])
+    with pytest.raises(ColumnError, match=r"data\.columns\.reasoning=chosen_reasoning"):
+        Reader(file, columns).read(file[0])
+    named = Reader(file, columns.replace(reasoning="chosen_reasoning"))
+    assert named.read(file[0]).conversation.turns[-1].reasoning == "I look"
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import re
 from functools import lru_cache
 
 from vlm.data.conversation import Conversation
-from vlm.data.formats.columns import ANSWERS, OPTIONS, QUESTIONS, REFERENCES, TURN_LISTS, layout_of
+from vlm.data.formats.columns import ANSWERS, OPTIONS, QUESTIONS, REASONING, REFERENCES, TURN_LISTS, layout_of
 from vlm.data.formats.conventions import Conventions, Inferences
-from vlm.data.formats.pairs import rejected_keys
+from vlm.data.formats.pairs import own_columns, rejected_keys
 from vlm.data.formats.turns import Script
 from vlm.data.formats.values import Fields, as_list, from_cell, is_blank, normalized
 from vlm.errors import ColumnError, RowError
@@ -56,6 +56,11 @@ def refuse_other_purposes(fields: Fields, conversation: Conversation, inferences
         raise RowError(
             f"the row is a preference pair, and the objective is sft. Set train.objective=dpo, or to learn only its "
             f"better answer, set {keys}."
+        )
+    for key in (key for key, name in own_columns("chosen", fields).items() if name in REASONING):
+        raise ColumnError(
+            f"`{key}` would not be learned. Name it with data.columns.reasoning={key}, or set "
+            f"data.columns.ignore=[{key}]."
         )
     # Beside a plain question and answer, or an answer that says the same, `label` is the truth and no rating.
     has_turns = any(key in fields for key in ("completion", *TURN_LISTS))

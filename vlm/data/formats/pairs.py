@@ -4,21 +4,28 @@ import re
 from typing import Any
 
 from vlm.data.formats.answers import question_key
-from vlm.data.formats.columns import ANSWERS, IMAGES, QUESTIONS, TURN_LISTS
+from vlm.data.formats.clips import VIDEOS
+from vlm.data.formats.columns import ANSWERS, IMAGES, QUESTIONS, REASONING, SYSTEMS, TURN_LISTS
 from vlm.data.formats.structured import is_structured
 from vlm.data.formats.turns import ROLES, turn_list_key
-from vlm.data.formats.values import Fields, as_list, from_cell, is_blank, is_empty
+from vlm.data.formats.values import Fields, as_list, by_row, from_cell, is_blank, is_empty
 from vlm.errors import RowError
 
 _KIND = "(?:response|message|answer|completion|output|conversation|text)s?"
 _CHOSEN, _REJECTED = (re.compile(f"{side}(?:_{_KIND})?|{_KIND}_{side}") for side in ("chosen", "rejected"))
-_REJECTED_IMAGES = ("rejected_images", "rejected_image")
+_REJECTED_MEDIA = tuple(f"rejected_{name}" for name in (*IMAGES, *VIDEOS))
+# A side may have its own of these, as in `chosen_reasoning`. That replaces the row's under any name of its group.
+_GROUPS = (REASONING, IMAGES, VIDEOS, SYSTEMS, ("prompt", "question"), ("tools",))
+_OWN = {
+    **{f"{side}_{name}": (side, name) for side in ("chosen", "rejected") for group in _GROUPS for name in group},
+    **{f"{name}_{side}": (side, name) for side in ("chosen", "rejected") for name in REASONING},
+}
 _FLAG = re.compile(r"true|false|yes|no|0|1", re.IGNORECASE)
 
 
 def rejected_keys(fields: Fields) -> list[str]:
     """None if the row is no pair. `rejected` may only be a reviewer's flag."""
-    keys = [key for key in fields if _REJECTED.fullmatch(key) or key in _REJECTED_IMAGES]
+    keys = [key for key in fields if _REJECTED.fullmatch(key) or key in _REJECTED_MEDIA]
     keys = [key for key in keys if not is_blank(from_cell(fields[key]))]
     if "rejected" in keys and _are_flags(fields):
         keys.remove("rejected")
@@ -38,17 +45,29 @@ def both_rows(fields: Fields) -> tuple[Fields, Fields]:
             "the row has no rejected answer, and this run learns from pairs. Give it `chosen` and `rejected`."
         )
     chosen = [key for key in fields if _CHOSEN.fullmatch(key) and not is_empty(fields[key])]
-    rejected = [key for key in keys if key not in _REJECTED_IMAGES]
+    rejected = [key for key in keys if key not in _REJECTED_MEDIA]
     for sides in (chosen, rejected):
         if len(sides) > 1:
             raise RowError(f"both `{sides[0]}` and `{sides[1]}` are there. Set data.columns.ignore to one of them.")
     rest = {key: value for key, value in fields.items() if not _CHOSEN.fullmatch(key) and not _REJECTED.fullmatch(key)}
-    rest = {key: value for key, value in rest.items() if key not in _REJECTED_IMAGES}
-    better = _answered(rest, fields[chosen[0]]) if chosen else rest
-    worse = _answered(rest, fields[rejected[0]]) if rejected else better
-    if images := next((fields[key] for key in _REJECTED_IMAGES if key in keys), None):
-        worse = {key: value for key, value in worse.items() if key not in IMAGES} | {"images": images}
+    answers = (fields[keys[0]] if keys else None for keys in (chosen, rejected or chosen))
+    rows = (_as_seen_by(side, rest) for side in ("chosen", "rejected"))
+    better, worse = (
+        row if answer is None else _answered(row, answer) for row, answer in zip(rows, answers, strict=True)
+    )
     return better, worse
+
+
+def own_columns(side: str, fields: Fields) -> dict[str, str]:
+    """Those that only this side has, each with the name of the row's column that it stands for."""
+    own = {key: _OWN[key] for key in fields if key in _OWN and not is_blank(from_cell(fields[key]))}
+    return {key: name for key, (owner, name) in own.items() if owner == side}
+
+
+def _as_seen_by(side: str, fields: Fields) -> Fields:
+    own = {name: fields[key] for key, name in own_columns(side, fields).items()}
+    replaced = {name for group in _GROUPS if not own.keys().isdisjoint(group) for name in group}
+    return {key: value for key, value in fields.items() if key not in _OWN and key not in replaced} | own
 
 
 def _are_flags(fields: Fields) -> bool:
@@ -104,9 +123,7 @@ def _turns_asked(fields: Fields) -> list[Any]:
 
 
 def _turns(fields: Fields, key: str | None) -> list[Any]:
-    turns = from_cell(fields.get(key or ""))
-    if isinstance(turns, dict):  # by column
-        turns = [dict(zip(turns, cells, strict=False)) for cells in zip(*turns.values(), strict=False)]
+    turns = by_row(from_cell(fields.get(key or "")))
     return turns if isinstance(turns, list) else []
 
 

@@ -17,7 +17,17 @@ from vlm.data.formats.images import image_values, in_usual_columns, located
 from vlm.data.formats.options import Options, options_of
 from vlm.data.formats.structured import IMAGE_KINDS, TEXT_KINDS, is_structured_content, json_text
 from vlm.data.formats.tools import CALLS, RESULTS, as_json, call_named_by, calling_turn, joined, read_calls, unpadded
-from vlm.data.formats.values import Fields, as_list, as_text, from_cell, is_blank, is_empty, looks_listed, normalized
+from vlm.data.formats.values import (
+    Fields,
+    as_list,
+    as_text,
+    by_row,
+    from_cell,
+    is_blank,
+    is_empty,
+    looks_listed,
+    normalized,
+)
 from vlm.data.images import image_source
 from vlm.data.rows.jsonfiles import WrittenFloat
 from vlm.data.rows.names import plain_name, plain_names
@@ -80,9 +90,7 @@ class TurnReader:
         return [] if key is None else [Draft("system", read_parts(fields[key], self.conventions.folder))]
 
     def _turn_list(self, value: Any, key: str) -> list[Draft]:
-        items = from_cell(value, decimals=WrittenFloat)
-        if isinstance(items, dict) and all(isinstance(column, list) for column in items.values()):
-            items = [dict(zip(items, cells, strict=False)) for cells in zip(*items.values(), strict=False)]  # by column
+        items = by_row(from_cell(value, decimals=WrittenFloat))
         if not isinstance(items, list):
             raise RowError(f"`{key}` must be a list of turns, not {value!r:.80}.")
         ignored = self.conventions.ignored

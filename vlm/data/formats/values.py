@@ -53,6 +53,13 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def by_row(value: Any) -> Any:
+    """A list of mappings, also where Arrow has stored it as a list for each key."""
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        return [dict(zip(value, cells, strict=False)) for cells in zip(*value.values(), strict=False)]
+    return value
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, dict | list | bytes):
         raise RowError(f"{value!r:.80} stands where text belongs. Write it as a string.")
