@@ -1,4 +1,4 @@
-# A Mamba of 64,822,272 parameters on TinyStories, on eight ranks. Needs `pip install '.[hub]'`.
+# A Mamba of 64,822,272 parameters on TinyStories, on eight ranks. Needs `pip install datasets`.
 # On one device: vlm train mamba-tinystories parallel.dp=1 parallel.tp=1 parallel.pp=1
 model:
   language: {family: mamba, width: 1024, layers: 2, vocab_size: 50278, vocab_multiple: 8}

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from typing import get_args
 
@@ -41,3 +43,12 @@ def test_the_wheel_has_every_preset_and_runs_the_demo(tmp_path):
     result = json.loads(run(site / "bin" / "vlm", "demo", "--offline", "--json"))
     assert result["last_loss"] < result["first_loss"] / 2
     assert result["before"] < 10 < 90 < result["after"]
+
+
+def test_a_missing_extra_names_its_own_packages():
+    """A wheel's user has no checkout for `.[extra]`, and `vlm` on PyPI is not this project."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("vlm/**/*.py"))
+    named = {each.strip("'") for line in re.findall(r'pip install ([^`"]+)', sources) for each in line.split()}
+    assert "fastapi" in named
+    assert named - {"{name}"} <= {each for extra in extras.values() for each in extra if not each.startswith("vlm")}

@@ -149,7 +149,7 @@ def _opened(content: Path | bytes) -> Iterator[Any]:
     try:
         import av
     except ImportError:
-        raise InputError("Video files need PyAV. Install it with: pip install 'vlm[video]'") from None
+        raise InputError("Video files need PyAV. Install it with: pip install 'av>=14.1'") from None
     if isinstance(content, Path):
         require_file(content, "video")
     try:

@@ -11,7 +11,7 @@ from vlm.data.formats.structured import json_text
 from vlm.data.formats.values import as_text, looks_listed
 from vlm.data.pages import require_page
 from vlm.data.rows import Part, plain_name, plain_names
-from vlm.data.rows.memory import as_source, is_given
+from vlm.data.rows.memory import is_given
 from vlm.errors import InputError, Problem, RowError, without_secrets
 from vlm.evaluate.choosing import choose_metric
 from vlm.evaluate.metrics import Named, find_metrics
@@ -29,6 +29,7 @@ from vlm.evaluate.rows import (
     rows_of,
 )
 from vlm.evaluate.scoring import judge
+from vlm.recipe.given import as_source
 
 
 def score_predictions(

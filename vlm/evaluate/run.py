@@ -9,7 +9,6 @@ from typing import Any
 from vlm.console import log
 from vlm.data.conversation import Conversation
 from vlm.data.rows import plain_name
-from vlm.data.rows.memory import as_source
 from vlm.errors import InputError, Problem, without_secrets
 from vlm.evaluate import folder as files
 from vlm.evaluate.answerer import Answerer, Settings
@@ -24,6 +23,7 @@ from vlm.evaluate.result import Result, report_cut
 from vlm.evaluate.rows import Reading, Rows, as_columns, check_columns
 from vlm.evaluate.scoring import Judged, group_by, judge, rehearse
 from vlm.files import user_path
+from vlm.recipe.given import as_source
 
 Contents = dict[str, bytes]  # by file name
 

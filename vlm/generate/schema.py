@@ -38,7 +38,7 @@ class Schema:
         try:
             from llguidance import LLMatcher, LLParserLimits
         except ImportError:
-            raise InputError("A JSON schema needs llguidance. Install it with: pip install 'vlm[schema]'") from None
+            raise InputError("A JSON schema needs llguidance. Install it with: pip install llguidance") from None
         grammar = _GRAMMAR.format(_as_json(schema))
         if processor not in _vocabularies:
             _vocabularies[processor] = _vocabulary_of(processor)

@@ -24,7 +24,7 @@ FEW_ROWS = 16  # up to so many, as in decoding, bitsandbytes may multiply withou
 
 def require_bitsandbytes() -> None:
     if find_spec("bitsandbytes") is None:
-        raise InputError("4-bit weights need bitsandbytes. Run `pip install '.[nf4]'` in vlm's checkout.")
+        raise InputError("4-bit weights need bitsandbytes. Install it with: pip install 'bitsandbytes>=0.51'")
 
 
 def packed_bytes(weights: int) -> int:

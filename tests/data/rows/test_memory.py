@@ -18,8 +18,8 @@ from tests.support.runs import KEYS, train_on
 from vlm.data.formats import Reader
 from vlm.data.images import load_image
 from vlm.data.rows import open_rows
-from vlm.data.rows.memory import as_source
 from vlm.errors import InputError
+from vlm.recipe.given import as_source
 from vlm.recipe.schema import Columns, Source
 
 MODEL = {"vision": "vit-tiny", "language": DECODERS["llama"]}

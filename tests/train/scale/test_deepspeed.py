@@ -195,5 +195,5 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, file, override, me
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("vlm.train.deepspeed.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install '\.\[deepspeed\]'"):
+    with pytest.raises(InputError, match="pip install 'deepspeed>="):
         train_model(tiny_recipe(tmp_path, "llama"), ["parallel.engine=deepspeed"])

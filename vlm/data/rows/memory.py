@@ -6,9 +6,7 @@ from typing import Any, BinaryIO
 from vlm.data.rows.file import Row, RowFile
 from vlm.data.rows.jsonfiles import JsonRows
 from vlm.data.rows.store import Stored
-from vlm.recipe.given import BYTES, CONTENTS, LINES, TABLE, as_source
-
-__all__ = ["as_source", "is_given", "open_given"]
+from vlm.recipe.given import BYTES, CONTENTS, LINES, TABLE
 
 
 class GivenRows(JsonRows):

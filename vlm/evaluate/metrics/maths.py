@@ -43,7 +43,7 @@ def _math_verify() -> ModuleType:
     try:
         import math_verify
     except ImportError:
-        raise InputError("The metric math needs math-verify. Install it with: pip install 'vlm[math]'") from None
+        raise InputError("The metric math needs math-verify. Install it with: pip install math-verify") from None
     return math_verify
 
 

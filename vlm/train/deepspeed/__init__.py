@@ -37,7 +37,7 @@ def check_deepspeed(recipe: Recipe, model: AnyModel) -> None:
             f"Set parallel.zero=3 or train.precision=fp32, {OR_TORCH}."
         )
     if find_spec("deepspeed") is None:
-        raise InputError(f"DeepSpeed is not installed. Run `pip install '.[deepspeed]'` in vlm's checkout, {OR_TORCH}.")
+        raise InputError(f"DeepSpeed is not installed. Run `pip install 'deepspeed>=0.20.3,<0.21'`, {OR_TORCH}.")
 
     from vlm.train.deepspeed.library import deepspeed
 
