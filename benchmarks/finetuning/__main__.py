@@ -8,6 +8,7 @@ predict is an option of the command, as in batch-size=128.
 
 import argparse
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -26,8 +27,9 @@ def sides_of(arguments: argparse.Namespace) -> dict[Case, dict[str, Side]]:
     """Cases that differ only in our precision have one peer between them."""
     folder, peers, sides = arguments.folder.resolve(), {}, {}
 
-    def side(name: str, function: str) -> Side:
-        return Side(name, function, trial, folder / "logs" / f"{name.replace(':', '-').replace(' ', '-')}.log")
+    def side(name: str, module: str) -> Side:
+        log = folder / "logs" / f"{re.sub(r'[^a-z0-9]', '-', name)}.log"
+        return Side(name, f"{__package__}.{module}:measure", trial, log)
 
     for case in arguments.cases:
         trial = trial_in(folder, case, case.work.tiny() if arguments.tiny else case.work)
@@ -35,10 +37,10 @@ def sides_of(arguments: argparse.Namespace) -> dict[Case, dict[str, Side]]:
         sides[case] = {}
         if arguments.only != "peer":
             module = "ours_predicting" if case.method == "predict" else "ours_training"
-            sides[case]["ours"] = side(f"{case.name} ours", f"{module}:measure")
+            sides[case]["ours"] = side(f"{case.name} ours", module)
         if arguments.only != "ours" and case.peer:
             name = f"{case.workload}:{case.method} {case.peer}"
-            sides[case]["peer"] = peers.setdefault(name, side(name, f"with_{case.peer}:measure"))
+            sides[case]["peer"] = peers.setdefault(name, side(name, f"with_{case.peer}"))
     return sides
 
 

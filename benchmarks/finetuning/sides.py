@@ -24,7 +24,7 @@ READY = "ready"
 
 
 class Side:
-    """`function` is `module:name` in this package. It takes the trial, and returns the result."""
+    """`function` is `module:name`, for only that process to import. It takes the trial, and returns the result."""
 
     def __init__(self, name: str, function: str, trial: Trial, log: Path) -> None:
         self.name, self.function, self.trial, self.log = name, function, trial, log
@@ -150,7 +150,7 @@ def _serve(function: str, trial: Trial, log: Path, connection: Connection, takes
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, all_threads=False)
     os.environ["UNSLOTH_COMPILE_LOCATION"] = str(log.with_suffix(""))  # by default all would share one folder
-    measure = resolve_name(f"{__package__}.{function}")
+    measure = resolve_name(function)
     while not _has_files(trial):  # they are written during the imports
         time.sleep(0.1)
     connection.send(measure(replace(trial, wait_for_turn=wait_for_turn) if takes_turns else trial))

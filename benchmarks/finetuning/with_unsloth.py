@@ -22,6 +22,7 @@ class Unsloth(Finetuner):
         model, _ = FastVisionModel.from_pretrained(
             str(self.trial.model), max_seq_length=4096, dtype=torch.bfloat16, load_in_4bit=in_4_bits, **recompute
         )
+        assert getattr(model, "is_loaded_in_4bit", False) == in_4_bits, "without bitsandbytes, Unsloth loads 16 bits"
         model = FastVisionModel.get_peft_model(
             model, finetune_vision_layers=False, r=LORA_RANK, lora_alpha=2 * LORA_RANK, lora_dropout=0, **recompute
         )
