@@ -1,7 +1,9 @@
 """A workload's data file and its photos."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +16,16 @@ from vlm.files import publishing
 ROWS = "train.jsonl"
 TOKEN_SIDE = 32  # in pixels, where images keep their size
 TEMPLATE_TOKENS = 12  # in a sample for Qwen
+FAIR_DRAW = 64  # a step of fewer samples takes quantiles of so many, and so leaves less to chance
 ASPECTS = (4 / 3, 3 / 4, 16 / 9, 1)
 
 
 def shapes(workload: Workload) -> list[tuple[int, tuple[int, int]]]:
     """The text's length and the image's size in each of a step's samples."""
+    if workload.samples < FAIR_DRAW and not workload.length:
+        drawn = shapes(replace(workload, samples=FAIR_DRAW))
+        drawn.sort(key=lambda shape: shape[0] + math.prod(shape[1]) / TOKEN_SIDE**2)
+        return [drawn[(2 * at + 1) * FAIR_DRAW // (2 * workload.samples)] for at in range(workload.samples)]
     random = np.random.default_rng(0)
 
     def draw(median: int, sigma: float, least: int, most: int) -> np.ndarray:
