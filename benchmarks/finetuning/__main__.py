@@ -81,7 +81,8 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("words", nargs="*", metavar="CASE|key=value", help=f"default: {names}")
     add("--together", action="store_true", help="start all sides at once, and time each while the others wait")
-    add("--patience", type=float, default=180, metavar="SECONDS", help="with a side's start, and again with its steps")
+    add("--patience", type=float, default=180, metavar="SECONDS", help="the longest wait for sides to start")
+    add("--turn", type=float, default=75, metavar="SECONDS", help="after which a side that is being timed is killed")
     add("--only", choices=("ours", "peer"), help="one side, which makes no row")
     add("--steps", type=int, help="ours that are timed, in place of the case's own number")
     add("--micro-batches", type=int, nargs="+", metavar="N", help="that the peer tries, in place of the case's own")
@@ -120,7 +121,7 @@ def main() -> None:
     cases = sides_of(arguments)
     # Ours go first, since they need less of the memory that the waiting sides hold.
     sides = list(dict.fromkeys(own[role] for role in ("ours", "peer") for own in cases.values() if role in own))
-    for side in (together if arguments.together else one_by_one)(sides, arguments.patience):
+    for side in (together if arguments.together else one_by_one)(sides, arguments.patience, arguments.turn):
         for case, own in cases.items():
             if side in own.values() and (results := both_results(own)):
                 print(summary(case, own), flush=True)

@@ -79,6 +79,7 @@ def measure(trial: Trial) -> Result:
     seconds = (whole := Prediction(trial, trial.workload.samples)).run()
     result = {"tokens_per_s": round(whole.tokens / seconds), "peak_gib": card.peak_gib(), "device": card.name()}
     if trial.profile:
+        print(f"{result}\nProfiling the first rows.")
         part = Prediction(trial, WARM_UP_ROWS)
         table, busy, spent = profiled(part.run, card.DEVICE)
         print(f"{table}\n{len(part.lines)} rows took {spent:.1f} s, {part.loading:.1f} of them to load the weights.")

@@ -22,6 +22,7 @@ from vlm.data.loader import Step
 from vlm.train.reporter import Moment
 from vlm.train.trainer import Trainer
 
+LONGEST_PROFILED = 8  # seconds. The profile of a longer step takes minutes to read
 train_step = Trainer.train
 
 
@@ -57,7 +58,7 @@ class Stopwatch:
         self.tokens.append(self._count(step))
         if number == self.last:
             self.result |= self._figures(trainer) | {"loss": round(float(results[0]), 3)}
-            if self.trial.profile:
+            if self.trial.profile and self.result["seconds"][-1] <= LONGEST_PROFILED:
                 self._print_profile(trainer, number + 1)
             raise SystemExit  # nobody needs the model
         return results
@@ -73,6 +74,8 @@ class Stopwatch:
         trainer.loader.change_packing(token_budget=budget)
         step = trainer.objective.step(1)
         results = self._step(trainer, 1, replace(step, batches=step.batches[:2]))
+        if trainer.plan != self.first_plan:
+            raise RuntimeError("It ran out of memory in rehearsal, so its steps would not be the planned ones.")
         trainer.loader.change_packing(token_budget=trainer.plan.token_budget)
         trainer.objective.wait_for(2)
         return results
@@ -105,7 +108,7 @@ class Stopwatch:
             steps.append(trainer.objective.step(number))  # under grpo, with its rollouts
             self._step(trainer, number, steps[0])
 
-        print(f"{self.result['tokens_per_s']:,} tokens/s. Profiling the next step.")
+        print(f"{self.result}\nProfiling the next step.")
         trainer.objective.wait_for(number)
         table, busy, seconds = profiled(work, trainer.world.device)
         tokens = self._count(steps[0])

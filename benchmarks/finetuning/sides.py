@@ -21,6 +21,7 @@ from benchmarks.finetuning.trial import Trial
 from benchmarks.results import Result
 
 READY = "ready"
+PEER_PATH = "VLM_BENCHMARK_PEER_PATH"
 
 
 class Side:
@@ -86,19 +87,19 @@ class Side:
         print(time.strftime("%X"), self.name, words, flush=True)
 
 
-def one_by_one(sides: Sequence[Side], patience: float) -> Iterator[Side]:
+def one_by_one(sides: Sequence[Side], patience: float, turn: float) -> Iterator[Side]:
     """Yields each when it has ended."""
     write_files(side.trial for side in sides)
     for side in sides:
         if _has_files(side.trial):
             try:
-                side.start(takes_turns=False).is_ready(2 * patience)
+                side.start(takes_turns=False).is_ready(patience + turn)
             finally:
                 side.send_signal(signal.SIGKILL)
         yield side
 
 
-def together(sides: Sequence[Side], patience: float) -> Iterator[Side]:
+def together(sides: Sequence[Side], patience: float, turn: float) -> Iterator[Side]:
     """All start at once, and are then timed in order. Any that are late are stopped meanwhile, and get a second go."""
     late = [side.start(takes_turns=True) for side in sides]
     try:
@@ -121,13 +122,13 @@ def together(sides: Sequence[Side], patience: float) -> Iterator[Side]:
             for side in late:
                 side.send_signal(signal.SIGSTOP)
             for side in filter(ready.__contains__, sides):
-                side.take_turn(patience)
+                side.take_turn(turn)
                 yield side
             for side in late:
                 side.send_signal(signal.SIGCONT)
         for side in late:
             if side.is_ready(0):
-                side.take_turn(patience)
+                side.take_turn(turn)
             yield side
     finally:
         for side in sides:
@@ -150,6 +151,9 @@ def _serve(function: str, trial: Trial, log: Path, connection: Connection, takes
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, all_threads=False)
     os.environ["UNSLOTH_COMPILE_LOCATION"] = str(log.with_suffix(""))  # by default all would share one folder
+    # On Hopper, fla refuses a Triton as old as torch 2.11's. So that peer alone may bring its own.
+    if trial.workload.family == "qwen3_5" and ".with_" in function and (path := os.environ.get(PEER_PATH)):
+        sys.path.insert(0, path)
     measure = resolve_name(function)
     while not _has_files(trial):  # they are written during the imports
         time.sleep(0.1)

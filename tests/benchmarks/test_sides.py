@@ -41,7 +41,7 @@ def test_sides_are_timed_one_at_a_time_and_none_blocks_the_others(tmp_path, monk
         Side(name, "actor:act", replace(trial, overrides=script), tmp_path / f"{name}.log")
         for name, script in scripts.items()
     ]
-    ended = {side.name: side.result for side in together(sides, patience=8)}
+    ended = {side.name: side.result for side in together(sides, patience=8, turn=2)}
 
     assert {name for name, result in ended.items() if result is None} == {"raises", "dies", "hangs"}
     moments = [moment for result in ended.values() if result for moment in result["turn"]]
