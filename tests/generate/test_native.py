@@ -1,5 +1,6 @@
 """Whatever else the generator is doing, a request gets the answer that it would get alone and without a cache."""
 
+import sys
 from collections import ChainMap
 from contextlib import closing
 from functools import partial
@@ -51,6 +52,11 @@ def answers_of(generator, *requests):
     return [[each.token for each in seen if each.request is request and each.token is not None] for request in requests]
 
 
+def greedy(logits, _):
+    scores, tokens = logits.double().log_softmax(1).max(1)
+    return torch.stack([tokens, scores], dim=1)
+
+
 prompts = st.builds(str.__add__, st.sampled_from(["1", "a", "12a", "12b", "124124a"]), st.text("12ab", max_size=2))
 # A prompt, the answer's length, the steps until the next request comes, and the step at which its client leaves.
 arrivals = st.tuples(prompts, st.integers(1, 7), st.integers(0, 2), st.none() | st.integers(0, 8))
@@ -60,6 +66,8 @@ arrivals = st.tuples(prompts, st.integers(1, 7), st.integers(0, 2), st.none() | 
 def test_requests_come_and_go_in_a_cache_of_any_size(decoder, monkeypatch):
     model, expected = build(decoder), {}
     monkeypatch.setattr(native, "HEADROOM", 0)  # so that sequences have to give way
+    monkeypatch.setattr("vlm.generate.draft.is_fused", lambda _: True)  # as on a GPU, where a step may start early
+    monkeypatch.setitem(sys.modules, "vlm.kernels.sampling.fused", SimpleNamespace(draw_and_score=greedy))
 
     @settings(max_examples=25, derandomize=True, deadline=None)
     @given(
@@ -197,7 +205,7 @@ def adapted():
     return randomized(model, noise=0.5).eval().requires_grad_(False)
 
 
-def mixed_answers(model):
+def mixed_answers(model, runs_ahead=False):
     samplings = {
         "123": GREEDY,
         "1a2b3": Sampling(2, seed=1),
@@ -207,6 +215,7 @@ def mixed_answers(model):
     }
     requests = [Request(prompt(each), 12 - 2 * len(each), sampling) for each, sampling in samplings.items()]
     with closing(NativeGenerator(model, processor(STOP), 4)) as generator:
+        generator.runs_ahead = runs_ahead
         return answers_of(generator, *requests), len(generator._runner._graphs)
 
 
@@ -216,7 +225,7 @@ def test_the_fused_kernels_give_the_same_answers(monkeypatch):
     expected = mixed_answers(model)
     for module in ("nn.decoding.use_triton", "nn.attention.is_fused", "kernels.sampling.use_triton"):
         monkeypatch.setattr(f"vlm.{module}", lambda *_: True)
-    assert mixed_answers(model) == expected
+    assert mixed_answers(model, runs_ahead=True) == expected
 
 
 @pytest.mark.gpu
@@ -225,5 +234,5 @@ def test_cuda_graphs_give_the_answers_of_the_cpu(decoder):
     model = adapted() if decoder == "adapted" else build(decoder)
     expected, _ = mixed_answers(model)
     for _ in range(2):  # the second generator records into the memory of the first
-        answers, graphs = mixed_answers(model.cuda())
+        answers, graphs = mixed_answers(model.cuda(), runs_ahead=True)
         assert answers == expected and graphs

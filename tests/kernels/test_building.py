@@ -29,7 +29,7 @@ CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a b
             "paged:128",
             "paged:256:float32:30",
             "grouped:bfloat16",
-            "thin:64:64",
+            "thin:1:0",
             "sampling",
             "delta:128",
         ],

@@ -62,7 +62,8 @@ def thin(rows, rank, dtype="bfloat16"):
     )
     layer = Map(weight, weight[0], a, b, 2.0) if int(rank) else Map(weight)
     thin_kernels.side_by_side(x, layer, layer, layer)
-    thin_kernels.onto(thin_kernels.swiglu(x, layer, layer), x, layer)
+    thin_kernels.swiglu(thin_kernels.rms_norm(x, x[0], 1e-6), layer, layer)
+    thin_kernels.onto(x, x, Map(*(each[:2048] if torch.is_tensor(each) else each for each in layer)))
 
 
 def sampling():

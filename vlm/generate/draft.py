@@ -1,7 +1,7 @@
 """An answer in the making, and the choice of its next token."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -17,6 +17,7 @@ from vlm.kernels.sampling import is_fused
 from vlm.models.model import AnyModel
 
 Choice = tuple[int, float, tuple[tuple[int, float], ...]]  # a token, its log-probability, and the likeliest
+Meanwhile = Callable[[Tensor], None]
 
 
 class Draft:
@@ -32,12 +33,19 @@ class Draft:
             raise InputError(f"An answer needs at least one token, not {request.max_new_tokens}.")
         if fault := processor.id_fault(int(request.prompt.ids.max()), language.vocabulary):
             raise InputError(f"In the prompt, {fault}")
-        self.request, self.tokens, self.random = request, list[int](), Random(request.sampling.seed)
+        self.request, self.tokens, self._random = request, list[int](), Random(request.sampling.seed)
+        self.draw = self._random.random()  # for its next token
         self.is_plain = request.constraint is None and not (request.alternatives or request.sampling.is_truncated)
         self.room = request.max_new_tokens if limit is None else min(request.max_new_tokens, limit - length + 1)
 
     def __len__(self) -> int:
         return len(self.request.prompt) + len(self.tokens)
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        self.draw = self._random.random()
+        if self.request.constraint is not None:
+            self.request.constraint.advance(token)
 
     def so_far(self) -> Example:
         prompt = self.request.prompt
@@ -56,11 +64,16 @@ class Draft:
         )
 
 
-def advance(drafts: Sequence[Draft], logits: Tensor, stop_ids: Collection[int]) -> list[Event]:
-    """Gives each draft its next token, from its row of (B, vocabulary)."""
+def advance(
+    drafts: Sequence[Draft], logits: Tensor, stop_ids: Collection[int], meanwhile: Meanwhile | None = None
+) -> list[Event]:
+    """Gives each draft its next token, from its row of (B, vocabulary).
+
+    Where the choice needs no host, `meanwhile` gets the tokens on the device before the host waits for them.
+    """
     allowed, faults = _constrained(drafts, logits)
     is_plain = is_fused(logits) and all(draft.is_plain for draft in drafts)
-    choices = _plain_choices(drafts, logits) if is_plain else _choices(drafts, logits, allowed)
+    choices = _plain_choices(drafts, logits, meanwhile) if is_plain else _choices(drafts, logits, allowed)
     events = []
     for draft, (token, score, likeliest) in zip(drafts, choices, strict=True):
         request = draft.request
@@ -69,9 +82,7 @@ def advance(drafts: Sequence[Draft], logits: Tensor, stop_ids: Collection[int]) 
         elif token in stop_ids:
             events.append(Event(request, None, "stop", score, likeliest, stop_token=token))
         else:
-            draft.tokens.append(token)
-            if request.constraint is not None:
-                request.constraint.advance(token)
+            draft.add(token)
             events.append(
                 Event(request, token, "length" if len(draft.tokens) == draft.room else None, score, likeliest)
             )
@@ -87,12 +98,19 @@ def _choices(drafts: Sequence[Draft], logits: Tensor, allowed: Tensor) -> Iterat
         yield token, score, tuple(likeliest[: draft.request.alternatives])
 
 
-def _plain_choices(drafts: Sequence[Draft], logits: Tensor) -> Iterator[Choice]:
+def _plain_choices(drafts: Sequence[Draft], logits: Tensor, meanwhile: Meanwhile | None) -> Iterator[Choice]:
     """The same, with one read of the logits and one wait for the GPU."""
     from vlm.kernels.sampling.fused import draw_and_score
 
-    settings = torch.from_numpy(np.array([(draft.request.sampling.heat, draft.random.random()) for draft in drafts]))
-    return ((int(token), score, ()) for token, score in draw_and_score(logits, settings).tolist())
+    settings = torch.from_numpy(np.array([(draft.request.sampling.heat, draft.draw) for draft in drafts]))
+    chosen = draw_and_score(logits, settings)
+    on_host = chosen.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(chosen.device).record_event() if chosen.is_cuda else None
+    if meanwhile is not None:
+        meanwhile(chosen[:, 0])
+    if copied is not None:
+        copied.synchronize()
+    return ((int(token), score, ()) for token, score in on_host.tolist())
 
 
 def _constrained(drafts: Sequence[Draft], logits: Tensor) -> tuple[Tensor, dict[Draft, InputError]]:
@@ -113,7 +131,7 @@ def _choose(drafts: Sequence[Draft], logits: Tensor) -> Tensor:
     alike = defaultdict(list)
     for row, draft in enumerate(drafts):
         alike[replace(draft.request.sampling, seed=None)].append(row)
-    draws = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64)
+    draws = torch.tensor([draft.draw for draft in drafts], dtype=torch.float64)
     if len(alike) == 1:
         return drafts[0].request.sampling.choose(logits, draws)
     tokens = torch.empty(len(drafts), dtype=torch.long, device=logits.device)

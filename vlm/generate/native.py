@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import compress
 
 import numpy as np
 import torch
@@ -15,12 +16,13 @@ from vlm.errors import InputError
 from vlm.generate.draft import Draft, advance
 from vlm.generate.generator import HALVED, Event, Request
 from vlm.generate.pages import Pages, Prefix, marks_of
-from vlm.generate.runner import Prompt, Runner, Token
-from vlm.kernels.allocator import is_out_of_memory
+from vlm.generate.runner import IDLE, Prompt, Runner, Token
+from vlm.kernels.allocator import is_out_of_memory, upload
 from vlm.models.model import Model
 
 PASS_TOKENS = {"cpu": 4096, "cuda": 16_384}  # of the prompts that start together, unless one alone has more
 CPU_CACHE_BYTES = 4 << 30  # a GPU's cache may take half of its free memory
+GPU_DECODERS = 6  # threads of one core each. More would keep Python's lock from the one that feeds the GPU
 HEADROOM = 16  # pages for each running sequence, without which no other starts
 EXPECTED_PAGES = 1024  # for each sequence. A cache that grows needs new graphs, so a GPU takes these at once
 CACHED_COST = 1 / 8  # of a prompt's token that only attention reads
@@ -38,9 +40,12 @@ class _Sequence(Draft):
     def all_marks(self) -> np.ndarray:
         return np.concatenate([self.marks, np.array(self.tokens, np.int64)])
 
-    def columns(self) -> Token:
-        """Of its last token, which has just got its page."""
-        return self.tokens[-1], self.last_position + len(self.tokens), self.pages[-1], self.seat, len(self.pages)
+    def token_on(self, page: int) -> Token:
+        """Gives its newest token a page. One that the host has not seen yet has the id 0."""
+        self.pages.append(page)
+        count = len(self.pages) - len(self.marks)
+        token = self.tokens[-1] if count == len(self.tokens) else 0
+        return token, self.last_position + count, page, self.seat, len(self.pages)
 
 
 class NativeGenerator:
@@ -53,10 +58,14 @@ class NativeGenerator:
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         self._events: list[Event] = []
-        self._decoders = ThreadPoolExecutor(cores(), "decode")
         self._pixels: dict[int, Future[Tensor]] = {}  # by mark
         self._start_afresh()
         self.runs_ahead = self._runner.device.type == "cuda"
+        self._decoders = (
+            ThreadPoolExecutor(min(cores(), GPU_DECODERS), "decode", torch.set_num_threads, (1,))
+            if self.runs_ahead
+            else ThreadPoolExecutor(cores(), "decode")
+        )
 
     def submit(self, request: Request) -> None:
         self._waiting.append(_Sequence(request, self._model, self._processor))
@@ -66,10 +75,7 @@ class NativeGenerator:
     def cancel(self, request: Request) -> None:
         self._waiting = deque(each for each in self._waiting if each.request is not request)
         self._events = [each for each in self._events if each.request is not request]
-        for row in [row for row, each in enumerate(self._running) if each.request is request]:
-            self._unseat(self._running[row])
-            if self._logits is not None:
-                self._logits = torch.cat([self._logits[:row], self._logits[row + 1 :]]) if self._running else None
+        self._leave([each.request is request for each in self._running])
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -102,29 +108,49 @@ class NativeGenerator:
         self._logits: Tensor | None = None  # a row for each that runs, if its pass has been started
 
     def _advance(self) -> None:
-        logits, self._logits = self._pass() if self._logits is None else self._logits, None
+        if self._logits is None:
+            self._start_pass()
+        logits, self._logits = self._logits, None
         if logits is not None:
-            events = advance(self._running, logits, self._processor.stop_ids)
-            for sequence in [each for each, event in zip(self._running, events, strict=True) if event.end]:
-                self._unseat(sequence)
+            meanwhile = self._decode_early if self.runs_ahead else None
+            events = advance(self._running, logits, self._processor.stop_ids, meanwhile)
+            self._leave([event.end is not None for event in events])
             self._events += events
         if self.runs_ahead:
-            self._logits = self._pass()
+            self._start_pass()
 
-    def _pass(self) -> Tensor | None:
-        logits = [each for each in (self._decode(), self._prefill()) if each is not None]
-        return torch.cat(logits) if len(logits) > 1 else next(iter(logits), None)
+    def _start_pass(self) -> None:
+        parts = self._decode() if self._logits is None else self._logits, self._prefill()
+        logits = [each for each in parts if each is not None]
+        self._logits = torch.cat(logits) if len(logits) > 1 else next(iter(logits), None)
+
+    def _leave(self, leaves: list[bool]) -> None:
+        """For each that runs."""
+        if not any(leaves):
+            return
+        for sequence in list(compress(self._running, leaves)):
+            self._unseat(sequence)
+        if self._logits is not None:
+            rows = upload(torch.from_numpy(np.flatnonzero(np.logical_not(leaves))), self._logits.device)
+            self._logits = self._logits.index_select(0, rows) if self._running else None
 
     def _decode(self) -> Tensor | None:
         while not self._pages.make_room(len(self._running), beyond_limit=len(self._running) == 1):
             self._waiting.appendleft(self._running[-1])
             self._unseat(self._running[-1])
-        if not self._running:
-            return None
-        for each, page in zip(self._running, self._pages.take(len(self._running)), strict=True):
-            each.pages.append(page)
+        return self._step([True] * len(self._running)) if self._running else None
+
+    def _decode_early(self, ids: Tensor) -> None:
+        """Before the host knows these tokens. A sequence that one of them stops runs a step in vain."""
+        goes_on = [len(each.tokens) + 1 < each.room for each in self._running]
+        if any(goes_on) and self._pages.make_room(sum(goes_on)):
+            self._logits = self._step(goes_on, ids)
+
+    def _step(self, goes_on: list[bool], ids: Tensor | None = None) -> Tensor:
+        pages = iter(self._pages.take(sum(goes_on)))
+        tokens = [each.token_on(next(pages)) if on else IDLE for each, on in zip(self._running, goes_on, strict=True)]
         self._runner.reserve(len(self._pages), max(len(each.pages) for each in self._running))
-        return self._runner.step([each.columns() for each in self._running])
+        return self._runner.step(tokens, ids)
 
     def _prefill(self) -> Tensor | None:
         self._decode_images_ahead()
@@ -154,7 +180,8 @@ class NativeGenerator:
         if is_first:  # only now is a page's size known
             self._pages.limit = self._cache_tokens or self._cache_bytes() // max(self._runner.cache.bytes_per_page, 1)
         if self._runner.uses_graphs:
-            self._pages.expect(EXPECTED_PAGES * min(len(self), self._batch_size))
+            is_crowded = len(self) > self._batch_size // 8  # then more are likely to come
+            self._pages.expect(EXPECTED_PAGES * (self._batch_size if is_crowded else len(self)))
         return logits
 
     def _shared_pages(self, sequence: _Sequence) -> list[int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from vlm.batch import Batch, Boundaries, Example, ImageSource
 from vlm.data.packing import Group, group_examples, pack, place
 from vlm.generate.graphs import Recorder, recorder_for
+from vlm.kernels.allocator import upload
 from vlm.kernels.paged_attention import is_fused
 from vlm.models.feature_cache import FeatureCache
 from vlm.models.model import Model
@@ -20,7 +21,7 @@ from vlm.nn.cache import Cache, Prefill, Step
 from vlm.nn.decoding import thin_residuals
 
 FEATURE_BYTES = 1 << 28
-GRAPH_SIZES = 1, 4, 16, 64  # and then each power of two. Up to there, idle rows cost next to nothing
+GRAPH_SIZES = 1, 16, 64  # and then each power of two. Up to there, idle rows cost next to nothing
 
 
 class Prompt(NamedTuple):
@@ -91,18 +92,25 @@ class Runner:
         finally:
             self._model.feature_cache = own
 
-    def step(self, tokens: Sequence[Token]) -> Tensor:
-        """(B, vocabulary), which the next step may overwrite."""
-        if not self.uses_graphs:
-            return self._step(_columns(tokens).to(self.device))
-        size = next((each for each in GRAPH_SIZES if each >= len(tokens)), 1 << (len(tokens) - 1).bit_length())
+    def step(self, tokens: Sequence[Token], ids: Tensor | None = None) -> Tensor:
+        """(B, vocabulary), which the next step may overwrite. `ids` on the device replace those of the tokens."""
+        graph = self._graph_for(len(tokens)) if self.uses_graphs else None
+        idle = [IDLE] * (graph.tokens.shape[1] - len(tokens)) if graph else []
+        columns = upload(_columns([*tokens, *idle]), self.device)
+        if ids is not None:
+            columns[0, : len(tokens)] = ids
+        if graph is None:
+            return self._step(columns)
+        graph.tokens.copy_(columns)
+        graph.graph.replay()
+        return graph.logits[: len(tokens)]
+
+    def _graph_for(self, rows: int) -> _Graph:
+        size = next((each for each in GRAPH_SIZES if each >= rows), 1 << (rows - 1).bit_length())
         size = min(size, len(self.cache.table) - 1)
         if size not in self._graphs:
             self._graphs[size] = self._capture(size)
-        graph = self._graphs[size]
-        graph.tokens.copy_(_columns([*tokens, *[IDLE] * (size - len(tokens))]), non_blocking=True)
-        graph.graph.replay()
-        return graph.logits[: len(tokens)]
+        return self._graphs[size]
 
     def _step(self, columns: Tensor) -> Tensor:
         ids, positions, pages, seats, lengths = columns

@@ -104,13 +104,15 @@ def test_cached_generation_has_the_logits_of_uncached(d_conv, device):
         """Answers n at step n, and stops the first prompt early, so that the cache must forget it."""
 
         def choose(self, logits, generator):
-            seen.append(logits)
+            seen.append(logits.clone())
             tokens = torch.full((len(logits),), len(seen), device=device)
             tokens[0] = stop if len(seen) == 2 else tokens[0]
             return tokens
 
     processor = SimpleNamespace(vocab_size=VOCABULARY, stop_ids={stop}, pixels=None, id_fault=lambda *_: None)
-    generate(model, processor, prompts, max_new_tokens=steps, sampling=Scripted())
+    generate(
+        model, processor, prompts, max_new_tokens=steps, sampling=Scripted(top_k=1)
+    )  # a GPU would skip a plain `choose`
     assert [len(logits) for logits in seen] == [4, 4, 3, 3, 3]
     for step, logits in enumerate(seen):
         for prompt, cached in zip(prompts[-len(logits) :], logits, strict=True):

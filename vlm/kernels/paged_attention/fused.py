@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm.kernels.attention.tiles import product
 
 PROGRAMS, MOST_SPLITS = 512, 32
-TILE_BYTES, WARPS, STAGES = 16384, 4, 2
+TILE_BYTES, WARPS, STAGES = 16384, 2, 2
 SMALLEST_SIDE = 16  # of `tl.dot`
 
 

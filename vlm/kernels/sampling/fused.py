@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm.kernels.allocator import upload
 from vlm.kernels.sampling import COLDEST, UNITS
 
 CHUNK = 2048
@@ -17,7 +18,7 @@ def draw_and_score(logits: Tensor, settings: Tensor) -> Tensor:
     A temperature of 0 takes the first of the largest. The log-probability is the one at a temperature of 1.
     """
     (count, width), logits = logits.shape, logits.contiguous()
-    chunks, settings = triton.cdiv(width, CHUNK), settings.double().to(logits.device, non_blocking=True)
+    chunks, settings = triton.cdiv(width, CHUNK), upload(settings.double(), logits.device)
     sums, out = logits.new_empty(count, chunks, 3, dtype=torch.float32), torch.empty_like(settings)
     _weigh[count, chunks](logits, settings, sums, width, CHUNK, COLDEST)
     _draw[(count,)](logits, settings, sums, out, width, CHUNK, triton.next_power_of_2(chunks), COLDEST, UNITS)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 MOST_ROWS, MOST_RANK = 256, 64
+MOST_PLAIN_ROWS = 64  # beyond, cuBLAS is faster unless this saves it many launches
 
 
 class Map(NamedTuple):
