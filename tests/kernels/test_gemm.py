@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.activations import ACT2FN
 
 import vlm.kernels.gemm as module
 from tests.support.kernels import relative_error
@@ -16,6 +17,8 @@ BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 USES = [  # the epilogue, the types of a and b, and whether b is transposed in memory
     ("keep", BF16, BF16, True),
     ("add", BF16, BF16, False),
+    ("gelu_tanh", BF16, BF16, False),
+    ("quick_gelu", BF16, BF16, False),
     ("swiglu", BF16, BF16, False),
     ("swiglu_gradient", BF16, BF16, True),
     ("add", E4M3, E4M3, False),
@@ -30,8 +33,8 @@ def name_of(use):
 
 
 def exactly(epilogue, first, *others):
-    if epilogue == "keep":
-        return [first]
+    if not others:
+        return [ACT2FN[{"keep": "linear", "gelu_tanh": "gelu_pytorch_tanh"}.get(epilogue, epilogue)](first)]
     if epilogue == "add":
         return [first + others[0]]
     if epilogue == "swiglu":

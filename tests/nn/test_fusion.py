@@ -11,7 +11,10 @@ from vlm.kernels.four_bit import quantize
 from vlm.models.config import ModelConfig
 from vlm.models.language import parse_decoder
 from vlm.models.model import Model
+from vlm.models.vision import parse_tower
+from vlm.models.vision.vit import TowerBlock
 from vlm.nn.block import Residual
+from vlm.nn.frozen import fuse_frozen
 from vlm.nn.fusion import AdaptedProjection, AdaptedSwiGLU, Float8SwiGLU, FusedProjection, FusedSwiGLU, fuse
 from vlm.nn.linear import Linear
 from vlm.parallel.tensor import TensorParallel
@@ -140,3 +143,27 @@ def test_a_layer_of_a_new_kind_is_left_alone(path):
 def test_a_stream_that_is_split_over_ranks_is_left_alone():
     config = build(mlp_width=64).config
     assert kinds(Model(config, TensorParallel(size=2))) == {(Residual, Residual)}
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu"])
+def test_a_frozen_towers_block_computes_the_same(activation):
+    shape = {"width": 32, "layers": 1, "heads": 2, "mlp_width": 48, "image_size": 8, "patch_size": 4}
+    with torch.device("meta"):
+        block = TowerBlock(parse_tower({"family": "clip", "activation": activation} | shape))
+    block, x = randomized(block).requires_grad_(False), torch.randn(3, 5, 32)
+    expected = block(x)
+    fuse_frozen(block)
+    assert block.fc1.takes_epilogues
+    torch.testing.assert_close(block(x), expected)
+
+
+def test_a_compiled_block_that_recomputes_keeps_only_its_input(monkeypatch):
+    monkeypatch.setattr("vlm.nn.attention.attention", lambda q, *_: q)  # the CPU's would break the graph
+    model, shapes = randomized(build(mlp_width=80)), set()
+    kinds(model)
+    model.set_recomputation(True)
+    compile_blocks(model, "aot_eager_decomp_partition")
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.add(each.shape) or each, lambda each: each):
+        model(BATCHES[1])
+    tokens = len(BATCHES[1].ids)
+    assert (tokens, SHAPE["width"]) in shapes and (tokens, 80) not in shapes

@@ -13,12 +13,11 @@ def causal_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, positions
     """(T, channels) → (T, channels). A token at position p sees itself and at most p tokens before it."""
     wide = torch.promote_types(x.dtype, torch.float32)
     *older, newest = weight.to(wide).T.contiguous()
-    stream = x.to(wide)
-    out = stream * newest if bias is None else torch.addcmul(bias.to(wide), stream, newest)
-    padded = F.pad(stream, (0, 0, len(older), 0))
+    out = x.to(wide) * newest if bias is None else torch.addcmul(bias.to(wide), x.to(wide), newest)
+    padded = F.pad(x, (0, 0, len(older), 0))  # backward keeps it, so it stays narrow
     for start, tap in enumerate(older):
-        visible = (positions >= len(older) - start).to(wide)
-        out = torch.addcmul(out, padded[start : start + x.shape[0]] * visible[:, None], tap)
+        visible = positions[:, None] >= len(older) - start
+        out = torch.addcmul(out, padded[start : start + x.shape[0]].to(wide) * visible, tap)
     return out.to(x.dtype)
 
 

@@ -159,7 +159,8 @@ def _operand(form: Form, x: Tensor, dtype: torch.dtype, largest: Tensor | None =
 def _matrix(form: Form, layer: Adapted, x: Tensor, transposed: bool = False) -> Tensor | Scaled:
     """The frozen weight, for its product with x."""
     if form == "float8":
-        return quantize(layer.weight, VALUES, True)[transposed]  # the compiler casts once for both directions
+        forwards, backwards = quantize(layer.weight, VALUES, True)  # the compiler casts once for both
+        return backwards if transposed else forwards
     shape = [layer.b.shape[0], layer.a.shape[1]]
     weight = layer.weight if form == "plain" else dequantize_for(x, layer.weight, shape, form)
     return weight.T if transposed else weight

@@ -1,8 +1,10 @@
 """Tower, projector and decoder as one model, or one pipeline stage of it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -106,7 +108,7 @@ class Model(Trainable):
             if isinstance(block, SparseBlock) and block.mlp.experts.ep.size > 1:  # the host reads counts in between
                 parts = [(block, "mix"), (block.mlp.experts, "transform")]
             for module, method in parts:
-                setattr(module, method, _for_any_length(compiler(getattr(module, method), dynamic=False)))
+                setattr(module, method, _for_any_length(compiler(getattr(module, method), dynamic=False), block))
 
     def stacks(self, keeps_inputs: bool) -> list[Stack]:
         decoder, tp = self.config.language, self.language.tp.size
@@ -171,13 +173,15 @@ def tensor_specs(config: Parts | StockConfig) -> dict[str, Spec]:
     return {name: each.spec for name, each in declared(parts).items()}
 
 
-def _for_any_length(forward: Forward) -> Forward:
+def _for_any_length(forward: Forward, block: nn.Module) -> Forward:
     """Every tensor that a block takes has its tokens, rows, groups or tiles first, and only that size varies."""
 
     def call(*args: object) -> Tensor:
         for tensor in tree_leaves(args):
             if isinstance(tensor, Tensor) and tensor.dim():
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return forward(*args)
+        # Whatever a checkpoint says, the compiler would keep what an autograd.Function inside it saves.
+        with torch._functorch.config.patch(activation_memory_budget=0.0) if block.recompute else nullcontext():
+            return forward(*args)
 
     return call

@@ -59,8 +59,20 @@ class AnySizeMedia(TileProcessor):
         return "".join(f"<{(pair[0] + pair[-1]) / 2:.1f} seconds>{tiles.join(self._fences)}" for pair in pairs)
 
     def pixels(self, image: Image.Image) -> Tensor:
-        outputs = self.resizer([image], do_rescale=False, do_normalize=False, return_tensors="pt")
-        return self._tiles(outputs["pixel_values"])
+        from transformers.image_processing_backends import TorchvisionBackend
+
+        resizer, side = self.resizer, self._side
+        if not isinstance(resizer, TorchvisionBackend):
+            return self._tiles(
+                resizer([image], do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"]
+            )
+        # Its own resizing, without the cut into patches and back, which takes twice as long as decoding.
+        rows, columns, *_ = self._grid(image.size)
+        planes = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+        size = type(resizer.size)(height=rows * side, width=columns * side)
+        planes = TorchvisionBackend.resize(resizer, planes, size, resizer.resample)
+        tiles = planes.unflatten(2, (columns, side)).unflatten(1, (rows, side)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+        return torch.stack([tiles.contiguous()] * resizer.temporal_patch_size, dim=2)
 
     def clip_pixels(self, frames: np.ndarray) -> Tensor:
         return self._tiles(self._resized_clip(self._whole_pairs(frames))["pixel_values_videos"])

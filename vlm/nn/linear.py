@@ -48,6 +48,7 @@ class Linear(Layer):
         self.float8 = False
         self.sums_in_place = False  # whether gradients are added up inside their products
         self.fuses_adapter = False  # whether its term joins the weight's own sums
+        self.takes_epilogues = False  # in a frozen tower
         self.lora_scale: float | None = None
         self.four_bit: Kind | None = None
         dimension = {"outputs": 0, "inputs": 1, None: None}[split]

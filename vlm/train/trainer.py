@@ -30,6 +30,7 @@ from vlm.models.stock.probe import NotFiniteError, Probe
 from vlm.nn.balance import Balance, balance_figures
 from vlm.nn.block import Block
 from vlm.nn.embedding import Embedding
+from vlm.nn.frozen import fuse_frozen
 from vlm.nn.fusion import fuse
 from vlm.nn.linear import Linear
 from vlm.nn.parameters import Shard, declared, local, materialize, shards
@@ -256,6 +257,8 @@ class Trainer:
         ):
             for block in model.language.blocks.values():
                 fuse(cast(Block, block))
+            if model.vision is not None and not model.trains_tower:
+                fuse_frozen(model.vision)
         if compiles_blocks(self.job, self.world):
             compile_blocks(model)
         if isinstance(model, Model) and (capacity := feature_cache_bytes(job, model, device.type)):

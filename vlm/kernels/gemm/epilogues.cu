@@ -15,6 +15,13 @@ void keep(const float* in, float* out) { out[0] = in[0]; }
 
 void add(const float* in, float* out) { out[0] = in[0] + in[1]; }
 
+// (1 + tanh u) / 2 is sigmoid(2u).
+void gelu_tanh(const float* in, float* out) {
+  out[0] = in[0] * sigmoid(in[0] * (1.5957691f + 0.07135482f * in[0] * in[0]));
+}
+
+void quick_gelu(const float* in, float* out) { out[0] = in[0] * sigmoid(1.702f * in[0]); }
+
 void swiglu(const float* in, float* out) {
   const float gate = in[0], up = in[1];
   out[0] = gate * sigmoid(gate) * up, out[1] = gate, out[2] = up;

@@ -1,11 +1,14 @@
 """The epilogues in plain PyTorch. Each takes the products, and then what is read beside them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from vlm.kernels.activations import activate
 
 
 class Epilogue(NamedTuple):
@@ -21,6 +24,10 @@ def keep(product: Tensor) -> tuple[Tensor]:
 
 def add(product: Tensor, other: Tensor) -> tuple[Tensor]:
     return (product + other,)
+
+
+def activation(name: str, product: Tensor) -> tuple[Tensor]:
+    return (activate(name, product),)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
@@ -43,6 +50,8 @@ def exponentials(logits: Tensor, columns: int) -> tuple[Tensor, Tensor, Tensor]:
 EPILOGUES = {
     "keep": Epilogue(keep, products=1, reads=0, writes=1),
     "add": Epilogue(add, products=1, reads=1, writes=1),
+    "gelu_tanh": Epilogue(partial(activation, "gelu_tanh"), products=1, reads=0, writes=1),
+    "quick_gelu": Epilogue(partial(activation, "quick_gelu"), products=1, reads=0, writes=1),
     "swiglu": Epilogue(swiglu, products=2, reads=0, writes=3),
     "swiglu_gradient": Epilogue(swiglu_gradient, products=1, reads=2, writes=2),
 }

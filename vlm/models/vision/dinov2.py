@@ -9,6 +9,7 @@ from vlm.models.conversion import Conversion, Place
 from vlm.models.vision.config import VisionConfig
 from vlm.models.vision.family import VIT_KEYS, TowerFamily
 from vlm.models.vision.vit import Tower, TowerBlock
+from vlm.nn.linear import Linear
 from vlm.nn.parameters import Spec, local, ones
 
 
@@ -21,11 +22,8 @@ class ScaledBlock(TowerBlock):
         self.declare("attention_scale", Spec((config.width,), ones))
         self.declare("mlp_scale", Spec((config.width,), ones))
 
-    def attend(self, x: Tensor, *layout: Tensor) -> Tensor:
-        return super().attend(x) * local(self.attention_scale)
-
-    def mlp(self, x: Tensor) -> Tensor:
-        return super().mlp(x) * local(self.mlp_scale)
+    def join(self, stream: Tensor, layer: Linear, x: Tensor) -> Tensor:
+        return stream + layer(x) * local(self.mlp_scale if layer is self.fc2 else self.attention_scale)
 
 
 class Dinov2Tower(Tower):

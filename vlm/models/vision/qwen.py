@@ -30,7 +30,7 @@ class PackedBlock(TowerBlock):
         rotation, offsets = layout
         q, k, v = (project(x).unflatten(1, (self.heads, -1)) for project in (self.q_proj, self.k_proj, self.v_proj))
         spans, scale = Spans.within(offsets, len(x)), q.shape[2] ** -0.5
-        return self.out_proj(span_attention(*rotate(q, k, rotation), v, spans, scale).flatten(1))
+        return span_attention(*rotate(q, k, rotation), v, spans, scale).flatten(1)
 
 
 class GatedBlock(PackedBlock):
@@ -41,8 +41,8 @@ class GatedBlock(PackedBlock):
         self.attention_norm, self.mlp_norm = (Norm("rms", config.width, config.norm_eps) for _ in "am")
         self.gate_proj = Linear(config.width, config.mlp_width, normal(config.width**-0.5), bias=True)
 
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.fc2(F.silu(self.gate_proj(x)) * self.fc1(x))
+    def expand(self, x: Tensor) -> Tensor:
+        return F.silu(self.gate_proj(x)) * self.fc1(x)
 
 
 class PackedTower(Tower):
@@ -70,11 +70,10 @@ class PackedTower(Tower):
         )
         x = linear(patches.flatten(2), weight.flatten(1), bias)
         grids = [Grid(*grid[:2]) for grid in grids for _ in range(grid.times)]  # each time of a clip is seen alone
-        if config.table_side:
-            x = x + torch.cat([self._learned_positions(grid) for grid in grids]).to(x.dtype)
-
         places, order, windows = (each.to(device, non_blocking=True) for each in _layout(grids, config))
         images = _offsets([each.rows * each.columns * config.grid**2 for each in grids]).to(device, non_blocking=True)
+        if config.table_side:
+            x = x + self._learned_positions(places, grids).to(x.dtype)
         if config.window:
             x, places = x[order], places[order]
         x, rotation, read = x.flatten(0, 1), _rotation(places.flatten(0, 1), config), {}
@@ -88,11 +87,18 @@ class PackedTower(Tower):
     def blank(self, like: Tensor) -> Tensor:
         return super().blank(like)[:, :, None].expand(-1, -1, self.config.frames, -1, -1)
 
-    def _learned_positions(self, grid: Grid) -> Tensor:
-        config, table = self.config, local(self.position_embedding).float()
-        square = table.T.unflatten(1, (config.table_side, -1))[None]
-        size = grid.rows * config.grid, grid.columns * config.grid
-        return _by_tile(F.interpolate(square, size, mode="bilinear", align_corners=True)[0], config.grid)
+    def _learned_positions(self, places: Tensor, grids: Sequence[Grid]) -> Tensor:
+        """The table, stretched bilinearly from corner to corner of each image. `F.interpolate` crawls on a GPU."""
+        side, shapes = self.config.table_side, torch.tensor([grid[:2] for grid in grids], device="cpu")
+        last = (shapes * self.config.grid - 1).clamp(min=1).repeat_interleave(shapes.prod(1), dim=0)
+        exact = (places * ((side - 1) / last.to(places.device, non_blocking=True)[:, None])).flatten(0, 1)
+        before = exact.floor()
+        rows, columns = torch.stack([before, (before + 1).clamp(max=side - 1)], 2).long().unbind(1)
+        down, across = torch.stack([1 - (exact - before), exact - before], 2).unbind(1)
+        corners, shares = rows[:, :, None] * side + columns[:, None], down[:, :, None] * across[:, None]
+        table = local(self.position_embedding).float()
+        mixed = F.embedding_bag(corners.flatten(1), table, mode="sum", per_sample_weights=shares.flatten(1))
+        return mixed.unflatten(0, places.shape[:2])
 
 
 class WindowedTower(PackedTower):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vlm.batch import Grid
-from vlm.kernels.activations import activate
 from vlm.kernels.linear import linear
 from vlm.models.vision.config import VisionConfig
+from vlm.nn.frozen import activated, added_to
 from vlm.nn.linear import Linear
 from vlm.nn.norm import Norm
 from vlm.nn.parameters import Layer, Spec, local, normal, zeros
@@ -38,18 +38,23 @@ class TowerBlock(Layer):
         return self._compute(x, *layout)
 
     def _compute(self, x: Tensor, *layout: Tensor) -> Tensor:
-        x = x + self.attend(self.attention_norm(x), *layout)
-        return x + self.mlp(self.mlp_norm(x))
+        x = self.join(x, self.out_proj, self.attend(self.attention_norm(x), *layout))
+        return self.join(x, self.fc2, self.expand(self.mlp_norm(x)))
 
     def attend(self, x: Tensor, *layout: Tensor) -> Tensor:
         q, k, v = (
             project(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        return self.out_proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.fc2(activate(self.activation, self.fc1(x)))
+    def expand(self, x: Tensor) -> Tensor:
+        """The MLP's inner activations."""
+        return activated(self.activation, self.fc1, x)
+
+    def join(self, stream: Tensor, layer: Linear, x: Tensor) -> Tensor:
+        """Adds `layer(x)`, the end of a branch."""
+        return added_to(stream, layer, x)
 
 
 class Tower(Layer):
