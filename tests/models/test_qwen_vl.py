@@ -183,7 +183,7 @@ def test_the_flat_config_of_a_published_model_gives_the_shapes_that_transformers
 def test_compiled_blocks_in_bf16_are_close_to_plain_ones_in_fp32(tiny, tmp_path, family):
     recipe = native(tiny(family), tmp_path, "train.freeze=[]")
     plain = first_step(load_recipe(recipe, ["train.compile=false"]), name=str)
-    fast = first_step(load_recipe(recipe, ["train.precision=bf16"]), name=str)
+    fast = first_step(load_recipe(recipe, ["train.precision=bf16", "train.compile=true"]), name=str)
     assert plain[0] == pytest.approx(Reference(tiny(family)).loss(QUESTIONS), rel=1e-4)
     assert fast[0] == pytest.approx(plain[0], rel=2e-2)
     assert_same_tensors(fast[1], plain[1], rtol=0.7 if "qwen3_5" in family else 0.4)  # its own bf16 is off by 0.43

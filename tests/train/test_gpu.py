@@ -44,6 +44,11 @@ CASES = {  # the kind of recipe, its settings, and how far a gradient may be off
 }
 
 
+def compiled(tmp_path, kind, settings):
+    """A run as short as these would not compile by itself."""
+    return prepare(load_recipe(tiny_recipe(tmp_path, kind), ["train.compile=true", *settings]))
+
+
 def gradients_on_the_cpu(trainer):
     job, model = trainer.job, Model(trainer.job.source.config, lora=trainer.job.recipe.train.lora)
     materialize(model)
@@ -58,7 +63,7 @@ def gradients_on_the_cpu(trainer):
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_match_the_cpus(tmp_path, case):
     kind, settings, tolerance = CASES[case]
-    job = prepare(load_recipe(tiny_recipe(tmp_path, kind), settings))
+    job = compiled(tmp_path, kind, settings)
     with joined(job.recipe.parallel) as world:
         trainer = Trainer(job, world)
         fuses = FUSED in settings and has_kernel(world.device)
@@ -74,7 +79,7 @@ def test_gradients_match_the_cpus(tmp_path, case):
 
 @pytest.mark.parametrize("case", ["bf16 state", "fused", "fused fp8", "fused lora, fp8"])
 def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
-    job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), CASES[case][1]))
+    job = compiled(tmp_path, "llama", CASES[case][1])
     with joined(job.recipe.parallel) as world:
         trainer = Trainer(job, world)
         trainer.loader.change_packing(token_budget=100_000)
@@ -106,7 +111,7 @@ def test_a_run_learns_resumes_and_chats(tmp_path, settings):
 
 @pytest.mark.parametrize("case", ["lora", "fused"])
 def test_scoring_needs_no_second_model_and_no_new_graph(tmp_path, case):
-    job = prepare(load_recipe(tiny_recipe(tmp_path), [*CASES[case][1], f"eval.questions={tmp_path / 'train.json'}"]))
+    job = compiled(tmp_path, "vlm", [*CASES[case][1], f"eval.questions={tmp_path / 'train.json'}"])
     scorer = Scorer(job.recipe.eval, job.recipe.data, has_tower=True)
 
     def losses(scores):
