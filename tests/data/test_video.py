@@ -1,5 +1,6 @@
 """Which frames a clip gives, and how rows name clips."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,21 @@ def test_a_cut_file_is_found_without_decoding_it(tmp_path, name, codec, options)
     path.write_bytes(content[: len(content) * 2 // 3])
     with pytest.raises(RowError, match=rf"{name} .*Copy it again"):
         footage_of(Clip(path))
+
+
+def test_a_tag_that_is_no_utf8_does_no_harm(tmp_path):
+    content = write_clip(tmp_path / "a.avi", counting(4), codec="mpeg4").read_bytes()
+    assert b"Lavf" in content
+    assert numbers(frames_of(Clip(content.replace(b"Lavf", b"Caf\xe9")))) == [0, 1, 2, 3]
+
+
+def test_a_damaged_file_is_read_or_is_a_bad_row(tmp_path):
+    whole, chance = write_clip(tmp_path / "a.mkv", counting(60)).read_bytes(), np.random.default_rng(0)
+    for _ in range(200):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[chance.integers(len(whole), size=10)] = 255
+        with suppress(RowError):
+            assert len(frames_of(Clip(damaged.tobytes(), max_frames=2))) == 2
 
 
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):

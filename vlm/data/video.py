@@ -131,7 +131,7 @@ def _from_before(stream: Any, wanted: float, start: int) -> Iterator[Any]:
         frames = stream.container.decode(stream)
         first = next(frames, None)
         if (first is not None and first.pts <= wanted) or wanted - back <= start:
-            return chain([first], frames)
+            return chain([first], frames) if first is not None else frames
         back = 2 * back + float(1 / stream.time_base)
 
 
@@ -155,7 +155,7 @@ def _opened(content: Path | bytes) -> Iterator[Any]:
     try:
         with (
             content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file,
-            av.open(file, "r", options={"format_whitelist": CONTAINERS}) as container,
+            av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container,
         ):
             yield container.streams.video[0]
     except RowError:
