@@ -15,6 +15,8 @@ DOG = {"image": 0, "corners": [40, 60, 200, 180], "label": "the dog"}
         ("qwen3_vl", '{"label": "the dog", "point_2d": [100, 200]}', [DOG | {"corners": [40, 60]}]),
         ("qwen2_vl", "<|object_ref_start|>the dog<|object_ref_end|><|box_start|>(100,200),(500,600)<|box_end|>", [DOG]),
         ("internvl", "<ref>the dog</ref><box>[[100, 200, 500, 600]]</box>", [DOG]),
+        ("internvl", "<ref>the dog</ref><box>[[100, 200, 500, 600], [100, 200, 500, 600]]</box>", [DOG, DOG]),
+        ("qwen3_vl", "[-4, 200, 500, 600]", [DOG | {"corners": [0, 60, 200, 180], "label": None}]),
         ("paligemma", "<loc0205><loc0102><loc0614><loc0512> the dog", [DOG]),
         ("gemma4", '[{"box_2d": [200, 100, 600, 500], "label": "the dog"}]', [DOG]),
         ("gemma4", "<bbox>[200, 100, 600, 500]", [DOG | {"label": None}]),

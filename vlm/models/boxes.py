@@ -25,12 +25,16 @@ class InternNotation(TaggedNotation):
     tokens = re.compile(r"</?(ref|box)>")
     name_pattern = re.compile(r"<ref>([^<]*)</ref>")
     box_pattern = re.compile(rf"<box>\[{Notation.box_pattern.pattern}\]</box>")
+    _group = re.compile(r"<box>\[[^<]*+</box>")
 
     def name(self, name: str) -> str:
         return f"<ref>{name}</ref>"
 
     def box(self, numbers: list[int]) -> str:
         return f"<box>[{numbers}]</box>"
+
+    def one_by_one(self, text: str) -> str:
+        return self._group.sub(lambda group: re.sub(r"\], ?\[", "]]</box><box>[[", group[0]), text)
 
 
 class PaliGemmaNotation(Notation):

@@ -19,7 +19,7 @@ def boxes_in(answer: str, asked: Conversation, processor: Processor) -> list[dic
     if processor.media is None or not (latest := next(filter(None, shown), None)):
         return []
     # Numbers in another notation than the model's would pass for pixels, and so would all beside a mark.
-    own = processor.media.notation.box_pattern.pattern
+    own, answer = processor.media.notation.box_pattern.pattern, processor.media.notation.one_by_one(answer)
     answer = re.sub(f"({own})|{PLAIN.box_pattern.pattern}|{BOX}|{NAME}", r"\1", answer)
     alone = Conversation((Turn("user", (latest[0],)),), objects=Objects((), ()))
     boxes = []

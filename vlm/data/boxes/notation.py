@@ -17,7 +17,7 @@ _MARK = re.compile(rf'"{NAME}"|{NAME}|{BOX}')
 _LISTING = re.compile(rf"\s*(?:(?:{NAME}\s*)?{BOX}[\s,;]*)+")
 _AS_JSON = re.compile(rf'\{{\s*"bbox_2d"\s*:\s*{BOX}\s*,\s*"label"\s*:\s*"{NAME}"\s*\}}')
 _JSON_LIST = re.compile(rf"\s*(?:```json\s*)?\[\s*((?:{_AS_JSON.pattern}[\s,]*)+)\]\s*(?:```\s*)?")
-_NUMBER = r"\d+(?:\.\d+)?"
+_NUMBER = r"-?\d+(?:\.\d+)?"
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Notation:
             for name, numbers in objects
         ]
         return json.dumps(entries, ensure_ascii=False)
+
+    def one_by_one(self, text: str) -> str:
+        """Boxes that a model has written as a group, each as `box` would write it."""
+        return text
 
     def marked(self, text: str) -> tuple[str, list[str]]:
         """A text whose boxes are marks already, with marks for its names too, and those."""
@@ -104,7 +108,7 @@ def answer_in_pixels(
     wanted = [box.image for box in asked.objects.boxes[text.count(BOX) :] if box.image < len(asked.images)] or [0]
     if BOX in answer or NAME in answer or not asked.images:
         return answer
-    boxes = []
+    answer, boxes = notation.one_by_one(answer), []
     for box, index in zip(notation.box_pattern.findall(answer), chain(wanted, repeat(wanted[-1])), strict=False):
         numbers, image = notation.ordered([*map(float, re.findall(_NUMBER, box))]), asked.images[index]
         width, height = pixels_of(image)[:2]
