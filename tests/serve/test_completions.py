@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import vlm
-from tests.serve.servers import scripted, serving, streamed, user
+from tests.serve.servers import image_part, scripted, serving, streamed, user
 from tests.support.tiny.reference import Reference, picture
 
 IMAGE = picture(90, 60)
@@ -39,6 +39,7 @@ def test_a_stream_adds_up_to_the_whole_reply(server):
     whole = server.create(IMAGE, "What?", **options)
     *chunks, last = server.create(IMAGE, "What?", stream=True, stream_options={"include_usage": True}, **options)
     assert (last.choices, last.usage) == ([], whole.usage)
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
     for choice in whole.choices:
         own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
         assert streamed(chunks, choice.index) == choice.message.content
@@ -197,3 +198,10 @@ def test_what_is_wrong_or_not_implemented_is_refused(stage, options, param):
 def test_what_changes_nothing_is_taken(stage):
     idle = {"frequency_penalty": 0.0, "logit_bias": {}, "user": "a", "store": False, "audio": None, "stop": None}
     assert stage.ask("?", **idle) == "Yes."
+
+
+def test_hints_that_change_nothing_are_taken(server):
+    part = image_part(IMAGE)
+    hinted = part | {"prompt_cache_breakpoint": {"mode": "explicit"}}
+    hinted["image_url"] = part["image_url"] | {"detail": "original"}
+    assert server.ask(hinted, "What?") == server.ask(part, "What?")

@@ -176,7 +176,7 @@ def named_option(text: str, options: Options) -> str | None:
     if not lines:
         return None
     marked = _ENDORSEMENT.sub("\0", _ANNOUNCEMENT.sub("\0", text))
-    for announced in reversed(marked.split("\0")[1:]):
+    for announced in dict.fromkeys(reversed(marked.split("\0")[1:])):  # a model that loops says one many times
         line = announced.lstrip().partition("\n")[0].strip()
         if letter := _nothing_but(line, options):
             return letter

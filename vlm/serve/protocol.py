@@ -27,12 +27,14 @@ class _Object(BaseModel):
 
 
 class ImageUrl(_Object):
-    neutral = {"detail": ("auto", "high")}
+    neutral = {"detail": ("auto", "high", "original")}
 
     url: str
 
 
 class Part(_Object):
+    ignored = ("prompt_cache_breakpoint",)
+
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | None = None

@@ -69,7 +69,8 @@ class Reply:
 
     async def _chunk(self, choice: Json | None) -> None:
         if choice is not None:
-            await self._event({"choices": [choice]})
+            usage = {"usage": None} if self._job.chat.stream_options.include_usage else {}
+            await self._event({"choices": [choice]} | usage)
 
     async def _event(self, values: Json) -> None:
         await self._write(f"data: {json.dumps(self._head | {'object': 'chat.completion.chunk'} | values)}\n\n")
