@@ -13,9 +13,9 @@ from vlm.errors import RowError
 
 _KIND = "(?:response|message|answer|completion|output|conversation|text)s?"
 _CHOSEN, _REJECTED = (re.compile(f"{side}(?:_{_KIND})?|{_KIND}_{side}") for side in ("chosen", "rejected"))
-_REJECTED_MEDIA = tuple(f"rejected_{name}" for name in (*IMAGES, *VIDEOS))
+_REJECTED_PARTS = tuple(f"rejected_{name}" for name in (*IMAGES, *VIDEOS, "objects"))  # each makes a pair by itself
 # A side may have its own of these, as in `chosen_reasoning`. That replaces the row's under any name of its group.
-_GROUPS = (REASONING, IMAGES, VIDEOS, SYSTEMS, ("prompt", "question"), ("tools",))
+_GROUPS = (REASONING, IMAGES, VIDEOS, SYSTEMS, ("prompt", "question"), ("tools",), ("objects",))
 _OWN = {
     **{f"{side}_{name}": (side, name) for side in ("chosen", "rejected") for group in _GROUPS for name in group},
     **{f"{name}_{side}": (side, name) for side in ("chosen", "rejected") for name in REASONING},
@@ -25,7 +25,7 @@ _FLAG = re.compile(r"true|false|yes|no|0|1", re.IGNORECASE)
 
 def rejected_keys(fields: Fields) -> list[str]:
     """None if the row is no pair. `rejected` may only be a reviewer's flag."""
-    keys = [key for key in fields if _REJECTED.fullmatch(key) or key in _REJECTED_MEDIA]
+    keys = [key for key in fields if _REJECTED.fullmatch(key) or key in _REJECTED_PARTS]
     keys = [key for key in keys if not is_blank(from_cell(fields[key]))]
     if "rejected" in keys and _are_flags(fields):
         keys.remove("rejected")
@@ -45,7 +45,7 @@ def both_rows(fields: Fields) -> tuple[Fields, Fields]:
             "the row has no rejected answer, and this run learns from pairs. Give it `chosen` and `rejected`."
         )
     chosen = [key for key in fields if _CHOSEN.fullmatch(key) and not is_empty(fields[key])]
-    rejected = [key for key in keys if key not in _REJECTED_MEDIA]
+    rejected = [key for key in keys if key not in _REJECTED_PARTS]
     for sides in (chosen, rejected):
         if len(sides) > 1:
             raise RowError(f"both `{sides[0]}` and `{sides[1]}` are there. Set data.columns.ignore to one of them.")
