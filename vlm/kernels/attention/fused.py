@@ -31,51 +31,65 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, tile: Tile) -> tuple[Te
     heads = tiles.head_constants(q, k, task)
     plan = tiles.plan_keys(q, k, task, tile)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[0] * q.shape[1], dtype=torch.float32)
+    constants = heads, *tiles.head_parts(heads)
     _forward[len(plan), k.shape[1]](
-        q, k, v, out, lse, task.limits, plan, len(q), task.scale * LOG2_E, heads, **tile._asdict()
+        q, k, v, out, lse, task.limits, plan, len(q), task.scale * LOG2_E, *constants, **tile._asdict()
     )
     return out, lse
 
 
 @triton.jit
 def _forward(
-    Q, K, V, Out, Lse, Limits, Plan, length, scale, HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr
-):
+    Q, K, V, Out, Lse, Limits, Plan, length, scale,
+    HEADS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
     GROUP: tl.constexpr = HEADS[1]
     index, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a sample's longest tiles first
     rows = index * ROWS + tl.arange(0, ROWS)
-    valid = rows < length * GROUP
+    valid, offsets = rows < length * GROUP, row_offsets(rows, head, HEADS)
     start, masked, gap = tl.load(Plan + 3 * index), tl.load(Plan + 3 * index + 1), tl.load(Plan + 3 * index + 2)
     end = tl.minimum(last_key((index * ROWS + ROWS - 1) // GROUP, Limits, length, HEADS) + 1, length)
 
-    q = load_tile(Q, row_offsets(rows, head, HEADS), valid, HEADS)
+    queries = load_tile(Q, offsets, valid, MAIN), load_tile(Q + MAIN[2], offsets, valid, REST), rows // GROUP
     # The largest score starts finite, since a row may see nothing in the first tiles.
-    state = tl.zeros([ROWS, HEADS[3]], tl.float32), tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    largest, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    state = tl.zeros([ROWS, MAIN[3]], tl.float32), tl.zeros([ROWS, REST[3]], tl.float32), largest, total
     for key in range(start, masked, KEYS):
         keys = key + tl.arange(0, KEYS)
-        state = _visit(state, q, K, V, Limits, rows // GROUP, keys, head, length, scale, HEADS, MASKED=False)
+        state = _visit(state, queries, K, V, Limits, keys, head, length, scale, HEADS, MAIN, REST, MASKED=False)
     for key in range(masked, end - gap, KEYS):
         keys = key + tl.where(key > masked, gap, 0) + tl.arange(0, KEYS)
-        state = _visit(state, q, K, V, Limits, rows // GROUP, keys, head, length, scale, HEADS, MASKED=True)
+        state = _visit(state, queries, K, V, Limits, keys, head, length, scale, HEADS, MAIN, REST, MASKED=True)
 
-    out, largest, total = state
-    store_tile(Out, row_offsets(rows, head, HEADS), valid, out * (1 / total)[:, None], HEADS)
+    out, rest, largest, total = state
+    store_tile(Out, offsets, valid, out * (1 / total)[:, None], MAIN)
+    if REST[2]:
+        store_tile(Out + MAIN[2], offsets, valid, rest * (1 / total)[:, None], REST)
     tl.store(Lse + head * length * GROUP + rows, largest + tl.log2(total), mask=valid)
 
 
 @triton.jit
-def _visit(state, q, K, V, Limits, tokens, keys, head, length, scale, HEADS: tl.constexpr, MASKED: tl.constexpr):
+def _visit(
+    state, queries, K, V, Limits, keys, head, length, scale,
+    HEADS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
     """Folds one tile of keys into the running softmax."""
-    out, largest, total = state
-    offsets = key_offsets(keys, head, HEADS)
-    scores, _ = capped(product(q, tl.trans(load_tile(K, offsets, keys < length, HEADS, MASKED))), HEADS[4])
+    out, rest, largest, total = state
+    q, q_rest, tokens = queries
+    offsets, valid = key_offsets(keys, head, HEADS), keys < length
+    scores = product(q, tl.trans(load_tile(K, offsets, valid, MAIN, MASKED)))
+    if REST[2]:
+        scores = product(q_rest, tl.trans(load_tile(K + MAIN[2], offsets, valid, REST, MASKED)), scores)
+    scores, _ = capped(scores, HEADS[4])
     if MASKED:
         scores = tl.where(visible(tokens, keys, Limits, length, HEADS), scores, float("-inf"))
     new_largest = tl.maximum(largest, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_largest[:, None])
-    shrink = tl.exp2(largest - new_largest)
-    v = load_tile(V, offsets, keys < length, HEADS, MASKED)
-    return product(weights.to(v.dtype), v, out * shrink[:, None]), new_largest, total * shrink + tl.sum(weights, 1)
+    shrink, narrow = tl.exp2(largest - new_largest), weights.to(q.dtype)
+    out = product(narrow, load_tile(V, offsets, valid, MAIN, MASKED), out * shrink[:, None])
+    if REST[2]:
+        rest = product(narrow, load_tile(V + MAIN[2], offsets, valid, REST, MASKED), rest * shrink[:, None])
+    return out, rest, new_largest, total * shrink + tl.sum(weights, 1)
 
 
 def query_gradient(saved: tuple[Tensor, ...], out: Tensor, task: Task, tile: Tile) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 LOG2_E = 1.4426950408889634
+SPLIT_HEADS = range(65, 97)
 
 
 class Task(NamedTuple):
@@ -61,7 +62,8 @@ def tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
     if dtype.itemsize > 2:
         return SMALL
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
-        return HOPPER[max(64, triton.next_power_of_2(head_size))]
+        padded = HOPPER[max(64, triton.next_power_of_2(head_size))]
+        return padded._replace(forward=HOPPER[64].forward) if head_size in SPLIT_HEADS else padded
     return MEDIUM if head_size <= 128 else SMALL
 
 
@@ -70,6 +72,14 @@ def head_constants(q: Tensor, k: Tensor, task: Task) -> tuple[tl.constexpr, ...]
     on scores before they are scaled, whether any prefix is shared, and whether a query may see later keys."""
     sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], max(16, triton.next_power_of_2(q.shape[2]))
     return tuple(map(tl.constexpr, (*sizes, task.cap / task.scale, task.shared, task.group_start.dim() == 2)))
+
+
+def head_parts(heads: tuple[tl.constexpr, ...]) -> list[tuple[tl.constexpr, ...]]:
+    """HEADS for a head's first channels, and for the rest. A tower's 72 or 80 so take tiles of 64 and 16, not 128."""
+    size = heads[2].value
+    main = 64 if size in SPLIT_HEADS else size
+    widths = [(each, max(16, triton.next_power_of_2(each))) for each in (main, size - main)]
+    return [(*heads[:2], *map(tl.constexpr, each), *heads[4:]) for each in widths]
 
 
 def plan_keys(q: Tensor, k: Tensor, task: Task, tile: Tile) -> Tensor:
