@@ -1,0 +1,15 @@
+model:
+  pretrained: qwen3-vl
+data:
+  train: pairs.jsonl
+train:
+  steps: 4
+  batch_size: 2
+  lr: 0.01
+  precision: fp32
+  lora:
+    rank: 2
+  freeze:
+  - vision
+  - projector
+output: pairs
