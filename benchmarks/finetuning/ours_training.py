@@ -52,6 +52,8 @@ class Stopwatch:
             self.result |= self.trial.first_step()
             print(f"`vlm plan` expects a peak of {self.planned_gib} GiB.")
             card.take_turn(self.trial)
+            if self.trial.wait_for_turn:  # only now, since steps prepared while waiting would hide a slow loader
+                trainer.loader.change_packing(token_budget=trainer.plan.token_budget)
         else:
             results = self._step(trainer, number, step)
         self.ends.append(Moment(trainer.world.device))
@@ -76,8 +78,6 @@ class Stopwatch:
         results = self._step(trainer, 1, replace(step, batches=step.batches[:2]))
         if trainer.plan != self.first_plan:
             raise RuntimeError("It ran out of memory in rehearsal, so its steps would not be the planned ones.")
-        trainer.loader.change_packing(token_budget=trainer.plan.token_budget)
-        trainer.objective.wait_for(2)
         return results
 
     def _count(self, step: Step) -> int:

@@ -90,9 +90,15 @@ class StepEnds(TrainerCallback):
 
 
 class Trainer(GRPOTrainer):
+    """Its first step only warms up, and so takes the answers that an earlier trainer wrote, if one has."""
+
+    written: list[Any]
+
     def _generate(self, *arguments: Any, **options: Any) -> Any:
-        with decoding_attention():
-            return super()._generate(*arguments, **options)
+        if self.state.global_step or not self.written:
+            with decoding_attention():
+                self.written[:] = [super()._generate(*arguments, **options)]
+        return self.written[0]
 
 
 class Grpo(Peer):
@@ -100,7 +106,7 @@ class Grpo(Peer):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
-        self.rows, self.new_tokens = first_rows(trial), trial.workload.new_tokens[1]
+        self.rows, self.new_tokens, self.written = first_rows(trial), trial.workload.new_tokens[1], list[Any]()
         prompts = (encode(row, self.processor)["input_ids"].numel() for row in self.rows)
         self.tokens = GROUP * sum(prompt + self.new_tokens for prompt in prompts)
 
@@ -108,29 +114,31 @@ class Grpo(Peer):
         return load_with_liger(self.trial, fused_loss=False)
 
     def rehearse(self) -> None:
-        self._train(self.rows[:1], size=2, steps=1, new_tokens=4)
+        self._train(size=4, steps=1)
 
     def seconds_a_step(self, size: int) -> float:
         timed = self.trial.case.pace.peer_timed
-        ends = self._train(self.rows, size, 1 + timed, self.new_tokens)
+        ends = self._train(size, 1 + timed)
         return (ends[-1] - ends[0]) / timed
 
-    def _train(self, rows: list[Row], size: int, steps: int, new_tokens: int) -> list[float]:
+    def _train(self, size: int, steps: int) -> list[float]:
         def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
-            assert {len(ids) for ids in completion_ids} == {new_tokens}, "an answer has ended early"
+            assert {len(ids) for ids in completion_ids} == {self.new_tokens}, "an answer has ended early"
             return [lottery("", {}) for _ in completion_ids]
 
-        answers, ends = GROUP * len(rows), StepEnds()
+        answers, ends, data = GROUP * len(self.rows), StepEnds(), as_dataset(self.rows)
         settings = GRPOConfig(
             num_generations=GROUP,
-            max_completion_length=new_tokens,
+            max_completion_length=self.new_tokens,
             per_device_train_batch_size=min(size, answers),
             gradient_accumulation_steps=max(answers // size, 1),
+            shuffle_dataset=False,
             max_steps=steps,
             **SETTINGS,
         )
-        data = as_dataset(rows)
-        Trainer(self.model, reward, settings, data, processing_class=self.processor, callbacks=[ends]).train()
+        trainer = Trainer(self.model, reward, settings, data, processing_class=self.processor, callbacks=[ends])
+        trainer.written = self.written
+        trainer.train()
         return ends.times
 
 
