@@ -22,7 +22,7 @@ from vlm.models.model import Model
 
 PASS_TOKENS = {"cpu": 4096, "cuda": 16_384}  # of the prompts that start together, unless one alone has more
 CPU_CACHE_BYTES = 4 << 30  # a GPU's cache may take half of its free memory
-GPU_DECODERS = 6  # threads of one core each. More would keep Python's lock from the one that feeds the GPU
+GPU_DECODERS = 8  # threads of one core each. More would keep Python's lock from the one that feeds the GPU
 HEADROOM = 16  # pages for each running sequence, without which no other starts
 EXPECTED_PAGES = 1024  # for each sequence. A cache that grows needs new graphs, so a GPU takes these at once
 CACHED_COST = 1 / 8  # of a prompt's token that only attention reads
