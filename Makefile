@@ -20,6 +20,7 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python -m docs.generated_pages
+	$(BIN)/python -m docs.scaling_table
 
 # One stamp for each extra, so that a changed dependency is installed.
 .venv/.%: pyproject.toml

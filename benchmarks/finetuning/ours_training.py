@@ -126,7 +126,7 @@ def recipe_for(trial: Trial) -> dict[str, Any]:
         rewards = {f"{reward.__file__}:lottery": 1.0}
         train["grpo"] = {"group": GROUP, "max_new_tokens": workload.new_tokens[1], "rewards": rewards}
     data = {"train": str(trial.rows), "max_length": workload.length or 4096}
-    return {"model": {"pretrained": str(trial.model)}, "data": data, "train": train}
+    return {"model": {"pretrained": str(trial.model)}, "data": data, "train": train, "parallel": {"dp": 1}}
 
 
 def measure(trial: Trial) -> Result:

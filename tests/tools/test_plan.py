@@ -5,8 +5,10 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks import product
+from benchmarks.fake_ranks import traced_and_planned
 from benchmarks.results import RESULTS
 from benchmarks.workloads import WORKLOADS
+from docs import scaling_table
 from tests.support.recipes import tiny_recipe
 from vlm import InputError, count_parameters, export_model, load_recipe, train_model
 from vlm.cli.commands import app
@@ -49,6 +51,35 @@ def test_a_smaller_card_gets_leaner_settings(gib, gpus, expected, same_training)
     assert plan.fits and plan.peak_gib < gib and plan.same_training == same_training
     again = plan_training(LLAMA_7B, plan.overrides, gpu_memory=gib)
     assert (again.fits, again.overrides, again.peak_gib) == (True, [], plan.peak_gib)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "length", "samples", "key"),
+    [({"experts": {"count": 512, "top_k": 2, "width": 1024}}, 2048, 64, "ep"), ({}, 262144, 1, "cp")],
+)
+def test_many_experts_and_long_samples_get_a_layout_that_spreads_them(decoder, length, samples, key):
+    decoder = scaling_table.QWEN3_MOE | {"base": "moe-tiny", "width": 4096, "layers": 2, "heads": 32} | decoder
+    recipe = scaling_table.recipe_for(decoder, length, samples, "")
+    plan = plan_training(recipe, gpu_memory=48, gpus=8)
+    layout = load_recipe(recipe, plan.overrides).parallel
+    assert plan.fits and plan.same_training and layout.ranks == 8
+    assert getattr(layout, key) > 1 and plan.traffic_gib[key] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp=16 cp=2 tp=2 ep=8 zero=3", "dp=16 tp=2 pp=2 zero=1 sequence_parallel=true"])
+def test_a_traced_step_of_64_ranks_has_the_planned_memory_and_traffic(layout):
+    pytest.importorskip("triton")
+    decoder = scaling_table.DECODERS["235B"] | {"layers": 4}
+    traced, planned = traced_and_planned(scaling_table.recipe_for(decoder, 8192, 32, f"{layout} train.recompute=true"))
+    assert planned.traffic == pytest.approx(traced.traffic, rel=0.02)
+    assert planned.peak == pytest.approx(traced.peak, rel=0.1)
+
+
+def test_the_calculated_table_is_current():
+    """Two of its quicker rows. `make docs` writes all."""
+    for row in (("7B", 4096, "dp=8 zero=3"), ("235B", 4096, "dp=512 ep=8 zero=3")):
+        assert scaling_table.row(*row) in scaling_table.PAGE.read_text(encoding="utf-8")
 
 
 def test_answers_need_room_for_the_whole_model_on_each_rank():

@@ -75,7 +75,7 @@ def test_a_split_model_is_scored_on_a_copy_that_must_fit(recipe, monkeypatch):
 
     recipe = with_layout(recipe, "tp=2 train.feature_cache_gib=0")
     copy = 4 * count_parameters(recipe)
-    monkeypatch.setattr("vlm.train.footprint._state", lambda *_: {})
+    monkeypatch.setattr("vlm.train.tally.Tally.state", lambda *_, **__: {})
     leave(0.9)
     run_ranks(refusal, 2)
     leave(1.1)

@@ -16,7 +16,7 @@ def plan(
     gpu_memory: Annotated[
         float | None, typer.Option(metavar="GIB", help="Of one card. Default: this machine's, or its CPU's.")
     ] = None,
-    gpus: Annotated[int | None, typer.Option(metavar="N", help="Default: what the recipe's layout needs.")] = None,
+    gpus: Annotated[int | None, typer.Option(metavar="N", help="Default: as many as training would use.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a recipe fits in memory, and with which settings. Needs no GPU and no weights. Exits with 1 if not.

@@ -118,16 +118,17 @@ class Model(Trainable):
             mixer = rows * decoder.head_width
         # Only a weight's gradient needs a product's input.
         inputs = keeps_inputs or any(weight.requires_grad for weight in self.language.blocks.parameters())
-        kept = (2 + 2 * inputs) * decoder.width + mixer / tp
+        stream = decoder.width / (tp if self.language.tp.sequence else 1)
+        kept = 2 * stream + 2 * inputs * decoder.width + mixer / tp
         sparse = len(set(self.stage.blocks) & set(decoder.sparse_blocks))
         stacks = []
         if dense := len(self.stage.blocks) - sparse:
-            stacks.append(Stack(dense, decoder.width, kept + (2 + inputs) * decoder.mlp_width / tp))
+            stacks.append(Stack(dense, stream, kept + (2 + inputs) * decoder.mlp_width / tp))
         if sparse and (experts := decoder.experts):
             # Each of a token's experts has its own copy of it. The router keeps its probabilities in fp32.
             inner = experts.top_k * experts.width + experts.shared_width
             mixture = (2 + inputs) * inner / tp + inputs * experts.top_k * decoder.width + 2 * experts.count
-            stacks.append(Stack(sparse, decoder.width, kept + mixture))
+            stacks.append(Stack(sparse, stream, kept + mixture))
         if self.vision is not None:
             tower, blocks = self.vision.config, len(self.vision.blocks) * self.trains_tower
             patches = tower.grid**2 / self.config.tokens_per_tile

@@ -27,7 +27,7 @@ class Stack(NamedTuple):
     """Equal blocks, as a plan of memory sees them. Sizes are in entries for one of their own tokens."""
 
     blocks: int  # those that a backward pass goes through
-    width: int
+    width: float  # of the stream that a rank holds
     kept: float  # by one block for that pass
     tokens: float = 1.0  # for one token of the sample
 

@@ -100,8 +100,12 @@ class Experts(nn.Module):
         """(T, width) -> this rank's share of the weighted sum of each token's experts."""
         dispatch = Dispatch.of(chosen, self.count)
         weights = weights.flatten().index_select(0, dispatch.order).to(x.dtype)
-        transform = self.transform if self.ep.size == 1 else self._transform_at_their_ranks
-        return dispatch.collect(transform(dispatch.spread(x), weights, dispatch.ends))
+        if self.ep.size == 1:
+            return dispatch.collect(self.transform(dispatch.spread(x), weights, dispatch.ends))
+        rows = self._transform_at_their_ranks(dispatch.spread(x), weights, dispatch.ends)
+        # With these indexes kept, a recomputation ends before the rows would travel back.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            return dispatch.collect(rows)
 
     def transform(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """Each row through its expert, times its weight. The rows are sorted by this rank's experts."""

@@ -11,6 +11,7 @@ class Stage:
     blocks: range
     first: bool = True  # holds the tower, the projector and the embedding
     last: bool = True  # holds the final norm and the head
+    later: int = 0  # stages after it
 
 
 def balanced_stages(block_costs: Sequence[float], first_cost: float, last_cost: float, count: int) -> list[Stage]:
@@ -27,5 +28,5 @@ def balanced_stages(block_costs: Sequence[float], first_cost: float, last_cost: 
         rests = ((end, *best(end, stages - 1)) for end in range(start + 1, blocks - stages + 2))
         return min(((before[end] - before[start]) ** 2 + cost, (end, *ends)) for end, cost, ends in rests)
 
-    bounds = pairwise((0, *best(0, count)[1]))
-    return [Stage(range(start, end), first=start == 0, last=end == blocks) for start, end in bounds]
+    bounds = enumerate(pairwise((0, *best(0, count)[1])), start=1)
+    return [Stage(range(start, end), start == 0, end == blocks, count - number) for number, (start, end) in bounds]

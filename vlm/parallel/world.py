@@ -27,6 +27,8 @@ T = TypeVar("T")
 # A dead rank closes its sockets and is noticed at once. This only bounds the wait for a slow one, such as the leader
 # while it writes a large model.
 HOST_PATIENCE = timedelta(hours=6)
+# In the first step, stages compile one after another, and NCCL would give up on the wait after ten minutes.
+PIPELINE_PATIENCE = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ def joined(layout: ParallelSection, store: dist.Store | None = None) -> Iterator
         if size == 1:  # Windows has no HashStore
             folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
             store = dist.FileStore(str(Path(folder) / "store"), 1)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        patience = PIPELINE_PATIENCE if layout.pp > 1 else None
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
         try:
             yield World.form(layout, device)
         except BaseException:

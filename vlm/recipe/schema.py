@@ -423,7 +423,7 @@ class EvalSection(Section):
 
 class ParallelSection(Section):
     dp: PositiveInt | None = None
-    """Data-parallel ranks. Default: `ep`, or under a launcher the ranks that the other keys leave."""
+    """Data-parallel ranks. Default: what the other keys leave of a launcher's ranks, or of this machine's GPUs."""
     tp: PositiveInt = 1
     """Tensor-parallel ranks."""
     pp: PositiveInt = 1

@@ -7,11 +7,13 @@ import torch
 
 from vlm.errors import InputError
 from vlm.recipe.load import RecipeLike, load_recipe
-from vlm.train.fitting import Fit, MemoryPlan, choose, fastest_fit
+from vlm.train.fitting import Fit, MemoryPlan, choose
 from vlm.train.footprint import GIB, Device
 from vlm.train.hardware import Hardware
 from vlm.train.job import prepare
 from vlm.train.memory import device_of
+from vlm.train.ranks import on_every_gpu
+from vlm.train.search import fastest_fit
 
 CUDA_CONTEXT = 0.6 * GIB
 A_RECENT_GPU = Hardware("a recent GPU", is_gpu=True, has_bf16=True, has_float8=True)
@@ -30,10 +32,15 @@ class Plan:
     recompute: bool
     device: str
     memory_gib: float  # of each rank
+    traffic_gib: dict[str, float]  # the most that a rank sends in a step, by the key of `parallel` that causes it
 
     def __str__(self) -> str:
         lines = [f"{name:<18}{size:8.2f} GiB" for name, size in (*self.parts_gib.items(), ("peak", self.peak_gib))]
-        lines += [f"{MemoryPlan(self.token_budget, self.recompute).describe()}.", ""]
+        lines += [f"{MemoryPlan(self.token_budget, self.recompute).describe()}."]
+        if self.traffic_gib:
+            sent = ", ".join(f"{size:,.1f} GiB for {key}" for key, size in self.traffic_gib.items())
+            lines += [f"In a step a rank sends {sent}."]
+        lines += [""]
         place, words = f"{self.memory_gib:.3g} GiB of {self.device}", " ".join(self.overrides)
         if not self.fits:
             lines += [f"Nothing fits {place}{f', not even {words}' if words else ''}."]
@@ -49,10 +56,12 @@ def plan_training(
     recipe: RecipeLike, overrides: Sequence[str] = (), *, gpu_memory: float | None = None, gpus: int | None = None
 ) -> Plan:
     """The peak of memory, and the fastest settings that fit. `gpu_memory` is one card's in GiB; by default the plan
-    is for this machine. `gpus` is by default what the recipe's layout needs."""
+    is for this machine. `gpus` is by default as many as training would take there, or with `gpu_memory`
+    what the recipe's layout needs."""
     if not ((gpu_memory is None or 0 < gpu_memory < 1e6) and (gpus is None or gpus > 0)):
         raise InputError("Give a card's memory in GiB, and the number of GPUs, as numbers above 0.")
     loaded = load_recipe(recipe, overrides)
+    loaded = on_every_gpu(loaded) if gpus is None and gpu_memory is None else loaded
     layout, for_gpus = loaded.parallel, list[str]()
     if gpus is not None and gpus != layout.ranks:
         if gpus % layout.model_ranks:
@@ -76,6 +85,7 @@ def plan_training(
         found.plan.recompute,
         hardware.name if gpu_memory is None else "a GPU",
         gpu_memory or round(device.memory / GIB, 2),
+        {key: round(size / GIB, 2) for key, size in found.traffic.items()},
     )
 
 

@@ -1,23 +1,22 @@
-"""Which settings fit a device: the size of a micro-batch, recomputation, and failing those a leaner recipe."""
+"""Whether a job fits a device, and with which size of micro-batch and which recomputation."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from vlm.batch import Outlined
 from vlm.console import quiet
 from vlm.data.packing import group_examples, group_outlines, spread
-from vlm.errors import InputError
 from vlm.models.config import ModelConfig
 from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.load import load_recipe
-from vlm.train.footprint import MARGIN, Device, Footprint, copied_for_answers, feature_cache_bytes, footprint
-from vlm.train.job import Job, describe_start, outline, setting_checks
+from vlm.train.footprint import MARGIN, Device, Footprint, copied_for_answers, footprint, step_tokens, tokens_that_fit
+from vlm.train.job import Job, describe_start, setting_checks
 from vlm.train.pipeline import plan_stages
+from vlm.train.traffic import Load, traffic
 
 # Tokens beyond which a larger micro-batch is hardly faster.
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -27,7 +26,6 @@ LEAN_TOKENS = 15360
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
 STEPS_LOOKED_AT = 64
-RANKS_OF_A_MACHINE = 8  # tensor parallelism is slow between machines
 
 
 @dataclass(frozen=True)
@@ -46,20 +44,21 @@ class Fit(NamedTuple):
     plan: MemoryPlan
     fits: bool
     parts: dict[str, float]  # the bytes at the peak, on the fullest rank
+    traffic: dict[str, float]  # the most bytes that a rank sends in a step, by the key that causes them
 
 
-def choose(job: Job, kind: str, tokens_that_fit: Callable[[bool], int]) -> MemoryPlan:
-    """What the recipe leaves open. `tokens_that_fit` is told whether blocks recompute."""
+def choose(job: Job, kind: str, most_tokens: Callable[[bool], int]) -> MemoryPlan:
+    """What the recipe leaves open. `most_tokens` gives those that fit, and is told whether blocks recompute."""
     train, layout, longest = job.recipe.train, job.recipe.parallel, job.least_budget
     recompute = train.recompute
     if recompute is None:
         wanted = train.token_budget or FEWEST_TOKENS[kind] * layout.cp
         if layout.pp == 1:  # only a pipeline pads its micro-batches
             wanted = min(wanted, job.most_tokens)
-        recompute = tokens_that_fit(False) < max(longest, wanted)
+        recompute = most_tokens(False) < max(longest, wanted)
     is_lean = kind == "cuda" and job.source.config.has_tower and train.precision != "fp8"
     enough = (LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind]) * layout.cp
-    budget = train.token_budget or min(enough, tokens_that_fit(recompute))
+    budget = train.token_budget or min(enough, most_tokens(recompute))
     if layout.pp > 1 and train.token_budget is None:
         # Micro-batches are padded to the budget, and it takes several to keep the stages busy.
         samples = min(budget // longest, math.ceil(train.batch_size / ((layout.dp or 1) * 4 * layout.pp)))
@@ -74,58 +73,58 @@ def largest_batch(job: Job, plan: MemoryPlan) -> int:
     return min(plan.token_budget, job.most_tokens)
 
 
-def fit(job: Job, device: Device, overrides: Sequence[str] = ()) -> Fit:
-    """What training would decide with these overrides. Raises InputError if it would refuse them."""
-    if overrides:
-        with quiet():
-            recipe = load_recipe(job.recipe, overrides)
-            job = replace(job, recipe=recipe)
-            if any(each.startswith("model.") for each in overrides):
-                job = replace(job, source=replace(describe_start(recipe), processor=job.source.processor))
-            for check in setting_checks(recipe, job.source):
-                check()
-    stages = _footprints(job, device)
-
-    def tokens_that_fit(recompute: bool) -> int:
-        return min(each.tokens_that_fit(device.capacity, recompute) for each in stages)
-
-    plan = choose(job, device.kind, tokens_that_fit)
-    fits = all(each.peak(largest_batch(job, plan), plan.recompute, MARGIN) <= device.capacity for each in stages)
-    if job.recipe.eval is not None and device.kind == "cuda":  # a card without bf16 scores in fp32
-        size = 4 if job.recipe.train.precision == "fp16" else 2
-        fits = fits and size * copied_for_answers(job) <= stages[0].spare(device.capacity)
-    tokens, count = _usual_batches(job, plan)
-    parts = max((each.parts(tokens, plan.recompute) for each in stages), key=lambda each: sum(each.values()))
-    if count == 1:  # gradients then appear only as the activations go
-        parts["gradients"] = max(0, parts["gradients"] - parts["activations"])
-    return Fit(job, tuple(overrides), plan, fits, {name: size for name, size in parts.items() if size})
+def changed(job: Job, overrides: Sequence[str]) -> Job:
+    """Raises InputError if training would refuse these overrides."""
+    if not overrides:
+        return job
+    with quiet():
+        recipe = load_recipe(job.recipe, overrides)
+        job = replace(job, recipe=recipe)
+        if any(each.startswith("model.") for each in overrides):
+            job = replace(job, source=replace(describe_start(recipe), processor=job.source.processor))
+        for check in setting_checks(recipe, job.source):
+            check()
+    return job
 
 
-def fastest_fit(job: Job, device: Device) -> Fit:
-    """The one that changes the training least, and of those the fastest. If none fits, the one that needs least."""
-    tried = [fit(job, device)]
-    if tried[0].fits and not tried[0].plan.recompute:
-        return tried[0]
-    layouts = [list[str](), *_layouts(job)]
-    for changes in _leaner(job, device):
-        fits = []
-        for layout in layouts:
-            with suppress(InputError):  # a layout that this model does not take
-                fits.append(fit(job, device, [*changes, *layout]) if changes or layout else tried[0])
-        if fitting := [each for each in fits if each.fits]:
-            return min(fitting, key=_slowdown)
-        tried += fits
-    return min(tried, key=lambda each: sum(each.parts.values()))
-
-
-def _footprints(job: Job, device: Device) -> list[Footprint]:
+def footprints(job: Job, device: Device, tokens: int | None) -> list[Footprint]:
     """Of the first rank of each stage."""
     layout = job.recipe.parallel
     tp = TensorParallel(layout.tp, sequence=layout.sequence_parallel and layout.tp > 1)
     stages = plan_stages(job) if layout.pp > 1 else [None]
-    return [
-        footprint(job, job.share(tp, Group(layout.ep), ContextParallel(layout.cp), stage), device) for stage in stages
-    ]
+    models = (job.share(tp, Group(layout.ep), ContextParallel(layout.cp), stage) for stage in stages)
+    return [footprint(job, model, device, tokens) for model in models]
+
+
+def plan_for(job: Job, stages: list[Footprint], device: Device) -> MemoryPlan:
+    return choose(job, device.kind, lambda recompute: tokens_that_fit(stages, device.capacity, recompute))
+
+
+def needed(job: Job, stages: list[Footprint], plan: MemoryPlan, copied: int) -> float:
+    """The most bytes that a rank must have room for, while it trains or scores with `copied` parameters."""
+    size = 4 if job.recipe.train.precision == "fp16" else 2  # a card without bf16 scores in fp32
+    scoring = stages[0].is_gpu * size * copied - stages[0].spare(0)
+    return max(scoring, *(each.peak(largest_batch(job, plan), plan.recompute, MARGIN) for each in stages))
+
+
+def fit(job: Job, device: Device, overrides: Sequence[str] = ()) -> Fit:
+    """What training would decide with these overrides. Raises InputError if it would refuse them."""
+    job = changed(job, overrides)
+    layout = job.recipe.parallel
+    in_a_step = step_tokens(job) if layout.ranks > 1 else None
+    stages = footprints(job, device, in_a_step)
+    plan = plan_for(job, stages, device)
+    fits = needed(job, stages, plan, copied_for_answers(job) if job.recipe.eval else 0) <= device.capacity
+    tokens, count = _usual_batches(job, plan)
+    parts = max((each.parts(tokens, plan.recompute) for each in stages), key=lambda each: sum(each.values()))
+    if count == 1:  # gradients then appear only as the activations go
+        parts["gradients"] = max(0, parts["gradients"] - parts.get("activations", 0))
+    sent: dict[str, float] = {}
+    if in_a_step:
+        load = Load.of(layout, in_a_step, job.samples, plan.token_budget, plan.recompute)
+        for key, size in (pair for each in stages for pair in traffic(each, load).items()):
+            sent[key] = max(size, sent.get(key, 0))
+    return Fit(job, tuple(overrides), plan, fits, {name: size for name, size in parts.items() if size}, sent)
 
 
 def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
@@ -148,43 +147,3 @@ def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
         if not outlines:  # windows of text, which are alike
             break
     return tokens, count
-
-
-def _leaner(job: Job, device: Device) -> Iterator[list[str]]:
-    """Overrides, from those that leave the training as it is to those that change it most."""
-    train, changes = job.recipe.train, list[str]()
-    yield changes
-    if chosen := [f"train.{key}=null" for key in ("token_budget", "recompute") if getattr(train, key) is not None]:
-        yield (changes := chosen)
-    if feature_cache_bytes(job, outline(train, job.source), device.kind):
-        yield (changes := [*changes, "train.feature_cache_gib=0"])
-    rounds = ["train.optimizer_state=bf16"] * (train.optimizer_state == "fp32" and train.precision in ("bf16", "fp8"))
-    if rounds:
-        yield [*changes, *rounds]
-    if job.source.is_new("language"):  # adapters need something to adapt
-        return
-    if train.lora is None:
-        yield (changes := [*changes, "train.lora.rank=16"])
-    if rounds:
-        yield [*changes, *rounds]
-    if not job.source.is_quantized:
-        yield (changes := [*changes, "model.quantize=nf4"])
-        if rounds:
-            yield [*changes, *rounds]
-
-
-def _layouts(job: Job) -> Iterator[list[str]]:
-    """Others for the same ranks."""
-    layout = job.recipe.parallel
-    ranks = (layout.dp or 1) * layout.tp
-    for tp in (each for each in range(layout.tp, RANKS_OF_A_MACHINE + 1) if ranks % each == 0):
-        split = [f"parallel.dp={ranks // tp}", f"parallel.tp={tp}", "parallel.sequence_parallel=true"]
-        for zero in range(layout.zero, 4) if ranks > tp else [layout.zero]:
-            if overrides := split * (tp != layout.tp) + [f"parallel.zero={zero}"] * (zero != layout.zero):
-                yield overrides
-
-
-def _slowdown(fit: Fit) -> float:
-    """Only for ranking. Communication is a guess, since it depends on the network."""
-    layout = fit.job.recipe.parallel
-    return (1 + fit.plan.recompute / 3) * (1 + 0.03 * layout.zero) * (1 + 0.15 * math.log2(layout.tp))

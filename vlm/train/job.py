@@ -38,7 +38,7 @@ from vlm.recipe.paths import RUN_MARK
 from vlm.recipe.schedule import schedule_faults
 from vlm.recipe.schema import ModelSection, ParallelSection, Recipe, TrainSection
 from vlm.train.choice import check_objective, with_objective
-from vlm.train.deepspeed import check_deepspeed
+from vlm.train.deepspeed import check_deepspeed, check_engine
 from vlm.train.deepspeed.settings import resolve_engine
 from vlm.train.hardware import Hardware
 from vlm.train.metrics import read_rows
@@ -71,10 +71,15 @@ class Job:
         return self.longest * (2 if self.recipe.train.learns_from == "pairs" else 1)
 
     @property
+    def samples(self) -> int:
+        """In a step, of those that ranks can share out."""
+        train = self.recipe.train
+        return train.batch_size * (train.grpo.group if train.objective == "grpo" else 1)
+
+    @property
     def most_tokens(self) -> int:
         """In a step."""
-        train = self.recipe.train
-        return self.least_budget * train.batch_size * (train.grpo.group if train.objective == "grpo" else 1)
+        return self.least_budget * self.samples
 
     def share(self, tp: TensorParallel, ep: Group, cp: ContextParallel, stage: Stage | None) -> AnyModel:
         """The part of the model that a rank in these places computes with, on the meta device."""
@@ -134,7 +139,7 @@ def _began_without_adapter(section: ModelSection, origin: Origin) -> bool:
 
 def setting_checks(recipe: Recipe, source: ModelSource) -> list[Callable[[], None]]:
     """They refuse what is wrong on any machine, and with any data."""
-    layout = partial(_check_layout, recipe.parallel, source.config)
+    layout = partial(check_layout, recipe.parallel, source.config)
     four_bit = partial(_check_four_bit, recipe, source)
     return [
         layout,
@@ -243,7 +248,8 @@ def _resolve_layout(layout: ParallelSection, launched_ranks: int | None) -> Para
     return layout
 
 
-def _check_layout(layout: ParallelSection, config: AnyConfig) -> None:
+def check_layout(layout: ParallelSection, config: AnyConfig) -> None:
+    check_engine(layout)
     if isinstance(config, StockConfig):
         remedy = "Use parallel.dp, with parallel.zero=3 if one rank cannot hold it."
         for key in ("tp", "pp", "ep", "cp"):

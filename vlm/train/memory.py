@@ -9,14 +9,15 @@ from vlm.errors import InputError
 from vlm.kernels.support import triton_lacks
 from vlm.models.model import AnyModel
 from vlm.parallel.world import World
-from vlm.train.fitting import MemoryPlan, choose, fastest_fit
-from vlm.train.footprint import GIB, Device, copied_for_answers, footprint
+from vlm.train.fitting import MemoryPlan, choose
+from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, tokens_that_fit
 from vlm.train.hardware import host_memory
 from vlm.train.job import Job
+from vlm.train.search import fastest_fit
 from vlm.weights.source import PRECISIONS, resolve_precision
 
 NEEDS_LESS = (
-    "These need less: train.lora, train.optimizer_state=bf16, parallel.zero=3 with more ranks, parallel.tp, "
+    "These need less: train.lora, train.optimizer_state=bf16, parallel.zero=3 with more ranks, parallel.tp, cp or ep, "
     "a lower data.max_length."
 )
 
@@ -34,11 +35,11 @@ def plan_memory(job: Job, model: AnyModel, world: World) -> MemoryPlan:
     device = device_of(world.device, world.size)
     own, longest = footprint(job, model, device), job.least_budget
 
-    def tokens_that_fit(recompute: bool) -> int:
-        return min(world.gather(own.tokens_that_fit(device.capacity, recompute)))
+    def most_tokens(recompute: bool) -> int:
+        return min(world.gather(tokens_that_fit([own], device.capacity, recompute)))
 
-    plan = choose(job, device.kind, tokens_that_fit)
-    if tokens_that_fit(plan.recompute) >= longest:
+    plan = choose(job, device.kind, most_tokens)
+    if most_tokens(plan.recompute) >= longest:
         return plan
     # Activations are an estimate, which a budget of the user's overrules.
     needed = sum(own.state.values()) if job.recipe.train.token_budget else own.peak(longest, plan.recompute)

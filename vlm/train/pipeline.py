@@ -14,7 +14,7 @@ from vlm.models.families import EMBEDDING
 from vlm.models.model import Model
 from vlm.nn.experts import active_share
 from vlm.parallel.stage import Stage, balanced_stages
-from vlm.parallel.world import World
+from vlm.parallel.world import PIPELINE_PATIENCE, World
 from vlm.recipe.schema import Recipe
 from vlm.train.job import Job, outline
 from vlm.train.optimizer import local_gradient
@@ -33,10 +33,9 @@ class Pipeline:
         # A schedule is built for one number and length of micro-batches, and owns buffers for them all. So only one
         # is kept, which is what the memory plan counts.
         self._schedule = lru_cache(maxsize=1)(self._build_schedule)
-        self._ends: Any = None  # the group of the first and the last stage
-        if config.tied:
-            pairs = world.mesh.mesh[[0, -1]].flatten(1).T.tolist()
-            self._ends, _ = dist.new_subgroups_by_enumeration(pairs)
+        ranks = world.mesh.mesh.flatten(1)
+        self._stages = _group_along_columns(ranks)
+        self._ends = _group_along_columns(ranks[[0, -1]]) if config.tied else None
 
     def run(self) -> Tensor:
         """The loss of the module's step on the last stage, and 0 on the others; with backward if grad is on."""
@@ -68,11 +67,16 @@ class Pipeline:
             # Given the shapes, a stage need not find them by an extra forward pass.
             input_args=torch.empty(1, device="meta") if model.stage.first else received,
             output_args=torch.empty(1, device="meta", requires_grad=backward) if model.stage.last else sent,
-            group=world.mesh.get_group("pp"),
+            group=self._stages,
         )
         if not backward:
             return ScheduleGPipe(stage, count)
         return self._kind(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+
+
+def _group_along_columns(ranks: Tensor) -> Any:
+    """This rank's, if it is in one."""
+    return dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout=PIPELINE_PATIENCE)[0]
 
 
 def _index_as_number(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -86,9 +90,9 @@ def plan_stages(job: Job) -> list[Stage]:
     tokens = sum(len(example) for example in examples)
     targets = sum(int((example.targets != IGNORE_INDEX).sum()) for example in examples)
     slots = {slot.source.key: len(slot.positions) for example in examples for slot in example.images}
-    tower = sum(slots.values()) * tower_cost(job) * _cost(model.language.blocks)
-    block_costs = [tokens * _cost(block) for block in model.language.blocks.values()]
-    return balanced_stages(block_costs, tower, targets * _cost(model.language.output), job.recipe.parallel.pp)
+    tower = sum(slots.values()) * tower_cost(job) * multiplications(model.language.blocks)
+    block_costs = [tokens * multiplications(block) for block in model.language.blocks.values()]
+    return balanced_stages(block_costs, tower, targets * multiplications(model.language.output), job.recipe.parallel.pp)
 
 
 def tower_cost(job: Job) -> float:
@@ -97,10 +101,10 @@ def tower_cost(job: Job) -> float:
     if not isinstance(model, Model) or model.vision is None:
         return 0.0
     patches = model.vision.config.grid**2 / model.config.tokens_per_tile
-    return patches * _cost(model.vision, backward=model.trains_tower) / _cost(model.language.blocks)
+    return patches * multiplications(model.vision, backward=model.trains_tower) / multiplications(model.language.blocks)
 
 
-def _cost(module: nn.Module, backward: bool = True) -> float:
+def multiplications(module: nn.Module, backward: bool = True) -> float:
     """For one token: each weight is used once forward, once for its input's gradient and once for its own."""
     return sum(
         active_share(layer) * weight.numel() * (1 + backward + weight.requires_grad)

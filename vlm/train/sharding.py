@@ -87,7 +87,8 @@ def _fully_shard(step_module: StepModule, outside: set[Tensor], recipe: Recipe, 
             mesh=mesh["replicate", FSDP_DIMENSION] if mesh["replicate"].size() > 1 else mesh[FSDP_DIMENSION],
             shard_placement_fn=placements.get,
             # The embedding and the head are needed again the moment the forward pass ends.
-            reshard_after_forward=layout.zero == 3 and module is not step_module,
+            # A pipeline leaves all gathered after a backward pass, so it would save nothing here.
+            reshard_after_forward=layout.zero == 3 and layout.pp == 1 and module is not step_module,
             mp_policy=MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params={tensor for tensor in outside if isinstance(tensor, nn.Parameter)},

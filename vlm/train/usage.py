@@ -67,7 +67,8 @@ class FlopCounter:
         self._head = 0.0
         if model.stage.last:
             head = model.head if isinstance(model, StockModel) else model.language.output
-            self._head = 2 * (2 + head.weight.requires_grad) * decoder.vocabulary * decoder.width / tp.size
+            ranks = 1 if isinstance(model, StockModel) else tp.size * model.language.cp.size
+            self._head = 2 * (2 + head.weight.requires_grad) * decoder.vocabulary * decoder.width / ranks
 
     def start(self, step: Step) -> None:
         self.flops = self._head * sum(len(batch.rows) for batch in step.batches)

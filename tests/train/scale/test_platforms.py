@@ -59,3 +59,25 @@ def test_a_run_names_its_device(tmp_path, caplog):
     caplog.set_level("INFO", "vlm")
     train_model(tiny_recipe(tmp_path, "llama"), ["train.steps=1"])
     assert "Device: cpu" in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dp"),
+    [
+        ({}, 6),
+        ({"parallel.tp": 2}, 3),
+        ({"parallel.ep": 2, "train.batch_size": 5}, 4),
+        ({"parallel.dp": 1}, 1),
+        ({"train.batch_size": 2}, 2),
+        ({"train.grpo.rewards": {len: 1}}, None),
+    ],
+)
+def test_a_recipe_without_dp_gets_every_gpu(tmp_path, monkeypatch, overrides, dp):
+    def prepare(recipe, _):
+        raise LookupError(recipe.parallel.dp)
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 6)
+    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
+    monkeypatch.setattr("vlm.train.ranks.prepare", prepare)
+    with pytest.raises(LookupError, match=f"^{dp}$"):
+        train_model(tiny_recipe(tmp_path, "llama"), overrides)

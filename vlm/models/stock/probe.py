@@ -66,7 +66,7 @@ class Probe:
         if world.dp > 1 and len(self._blocks_run) > 1:
             raise InputError(
                 f"{self._model.skeleton.name} skips blocks for some samples, so ranks would wait for each other. "
-                "Train it on one rank."
+                "Train it on one rank, with parallel.dp=1."
             )
         holding = (each for each in arrangements if all(world.gather(self._holds(each, samples, wanted, packing))))
         return next(holding, "single")

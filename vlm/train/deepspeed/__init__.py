@@ -5,11 +5,20 @@ from importlib.util import find_spec
 from vlm.errors import InputError
 from vlm.models.model import AnyModel
 from vlm.nn.parameters import declared
-from vlm.recipe.schema import Recipe
+from vlm.recipe.schema import ParallelSection, Recipe
 from vlm.train.deepspeed.file import ZERO, DeepSpeedFile
 from vlm.train.deepspeed.settings import engine_settings
 
 OR_TORCH = "or set parallel.engine=torch"
+
+
+def check_engine(layout: ParallelSection) -> None:
+    if layout.engine != "deepspeed":
+        return
+    if layout.pp > 1:
+        raise InputError(f"The deepspeed engine has no pipelines. Remove parallel.pp={layout.pp}, {OR_TORCH}.")
+    if layout.ep > 1:
+        raise InputError(f"The deepspeed engine cannot divide experts. Remove parallel.ep={layout.ep}, {OR_TORCH}.")
 
 
 def check_deepspeed(recipe: Recipe, model: AnyModel) -> None:
@@ -17,10 +26,6 @@ def check_deepspeed(recipe: Recipe, model: AnyModel) -> None:
     layout, train = recipe.parallel, recipe.train
     if not layout.zero:
         raise InputError(f"The deepspeed engine runs ZeRO 1 to 3. Set parallel.zero to one of them, {OR_TORCH}.")
-    if layout.pp > 1:
-        raise InputError(f"The deepspeed engine has no pipelines. Remove parallel.pp={layout.pp}, {OR_TORCH}.")
-    if layout.ep > 1:
-        raise InputError(f"The deepspeed engine cannot divide experts. Remove parallel.ep={layout.ep}, {OR_TORCH}.")
     if train.optimizer_state == "bf16":
         raise InputError(f"The deepspeed engine keeps fp32 moments. Remove train.optimizer_state=bf16, {OR_TORCH}.")
     if train.precision == "fp16":
