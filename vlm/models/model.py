@@ -104,11 +104,12 @@ class Model(Trainable):
 
     def compile_blocks(self, compiler: Callable[..., Forward]) -> None:
         for block in self.blocks():
-            parts = [(block, "forward")]
-            if isinstance(block, SparseBlock) and block.mlp.experts.ep.size > 1:  # the host reads counts in between
-                parts = [(block, "mix"), (block.mlp.experts, "transform")]
-            for module, method in parts:
-                setattr(module, method, _for_any_length(compiler(getattr(module, method), dynamic=False), block))
+            if not (isinstance(block, SparseBlock) and (experts := block.mlp.experts).ep.size > 1):
+                block.forward = _for_any_length(compiler(block.forward, dynamic=False), block)
+                continue
+            # The host reads the experts' counts between these two, so recomputation stays outside them.
+            for module, method in ((block, "mix"), (experts, "transform")):
+                setattr(module, method, _for_any_length(compiler(getattr(module, method), dynamic=False)))
 
     def stacks(self, keeps_inputs: bool) -> list[Stack]:
         decoder, tp = self.config.language, self.language.tp.size
@@ -174,7 +175,7 @@ def tensor_specs(config: Parts | StockConfig) -> dict[str, Spec]:
     return {name: each.spec for name, each in declared(parts).items()}
 
 
-def _for_any_length(forward: Forward, block: nn.Module) -> Forward:
+def _for_any_length(forward: Forward, block: nn.Module | None = None) -> Forward:
     """Every tensor that a block takes has its tokens, rows, groups or tiles first, and only that size varies."""
 
     def call(*args: object) -> Tensor:
@@ -182,7 +183,9 @@ def _for_any_length(forward: Forward, block: nn.Module) -> Forward:
             if isinstance(tensor, Tensor) and tensor.dim():
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         # Whatever a checkpoint says, the compiler would keep what an autograd.Function inside it saves.
-        with torch._functorch.config.patch(activation_memory_budget=0.0) if block.recompute else nullcontext():
+        with (
+            torch._functorch.config.patch(activation_memory_budget=0.0) if block and block.recompute else nullcontext()
+        ):
             return forward(*args)
 
     return call
