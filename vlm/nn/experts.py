@@ -72,13 +72,23 @@ class GroupedLinear(Layer):
         for name, spec in self.specs.items():
             self.declare(name, spec)
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Tensor, low: Tensor | None = None) -> Tensor:
+        """`low` is x times the adapter's first factor, if the caller has that."""
         y = grouped_linear(x, local(self.weight), ends)
         if self.lora_scale is None:
             return y
         a, b = local(self.lora_a), local(self.lora_b)
         a, b = (self.tp.fan_out(a), b) if self.specs["weight"].split == 1 else (a, self.tp.fan_out(b))
-        return y + grouped_linear(grouped_linear(x, a, ends) * self.lora_scale, b, ends)
+        return y + grouped_linear((grouped_linear(x, a, ends) if low is None else low) * self.lora_scale, b, ends)
+
+
+def side_by_side(x: Tensor, ends: Tensor, *layers: GroupedLinear) -> list[Tensor]:
+    """The outputs of layers whose outputs are split. Their adapters read x once, and give it one gradient."""
+    if any(each.lora_scale is None for each in layers):
+        return [each(x, ends) for each in layers]
+    a = torch.cat([local(each.lora_a) for each in layers], dim=1).to(x.dtype)
+    lows = grouped_linear(x, layers[0].tp.fan_out(a), ends).chunk(len(layers), dim=1)
+    return [each(x, ends, low) for each, low in zip(layers, lows, strict=True)]
 
 
 class Experts(nn.Module):
@@ -109,9 +119,9 @@ class Experts(nn.Module):
 
     def transform(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """Each row through its expert, times its weight. The rows are sorted by this rank's experts."""
-        inner = F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends)
+        gate, up = side_by_side(rows, ends, self.gate_proj, self.up_proj)
         # Weighting before the last product spares the backward pass its result, which is wider.
-        return self.down_proj(inner * weights[:, None], ends)
+        return self.down_proj(F.silu(gate) * up * weights[:, None], ends)
 
     def _transform_at_their_ranks(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         ep = self.ep

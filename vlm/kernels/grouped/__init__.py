@@ -14,9 +14,10 @@ from vlm.kernels.grouped import reference
 from vlm.kernels.support import use_triton
 
 MOST_GROUPS = 1023  # of PyTorch's product
+ANY_STRIDES = [torch.Tag.flexible_layout]  # or the compiler writes an operand anew for each product that reads it
 
 
-@torch.library.custom_op("vlm::grouped_linear", mutates_args=())
+@torch.library.custom_op("vlm::grouped_linear", mutates_args=(), tags=ANY_STRIDES)
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """(rows, in) × (groups, out, in) -> (rows, out)."""
     if not len(x):
@@ -31,7 +32,7 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return fused.product(x, weight, ends)
 
 
-@torch.library.custom_op("vlm::grouped_weight_gradient", mutates_args=())
+@torch.library.custom_op("vlm::grouped_weight_gradient", mutates_args=(), tags=ANY_STRIDES)
 def _weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     if not len(x):
         return x.new_zeros(len(ends), grad.shape[1], x.shape[1])

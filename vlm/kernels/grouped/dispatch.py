@@ -49,5 +49,8 @@ class _Move(torch.autograd.Function):
 def _move(x: Tensor, order: Tensor, rows: Tensor, spreads: bool) -> Tensor:
     if spreads:
         return x.index_select(0, order // rows.shape[1])
+    if torch.compiler.is_compiling():  # term by term it becomes one pointwise kernel, and not a short reduction
+        terms = [x.index_select(0, each) for each in rows.unbind(1)]
+        return sum(terms[1:], terms[0])
     x = x.index_select(0, rows.flatten())
     return x if rows.shape[1] == 1 else x.view(-1, rows.shape[1], x.shape[1]).sum(1)
