@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from packaging.version import Version
 from PIL import Image
 
 from vlm.batch import Clip, ImageSource
@@ -152,10 +153,11 @@ def _opened(content: Path | bytes) -> Iterator[Any]:
         raise InputError("Video files need PyAV. Install it with: pip install 'av>=14.1'") from None
     if isinstance(content, Path):
         require_file(content, "video")
+    lenient = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}  # later ones always are
     try:
         with (
             content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file,
-            av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container,
+            av.open(file, "r", options={"format_whitelist": CONTAINERS}, **lenient) as container,
         ):
             yield container.streams.video[0]
     except RowError:
