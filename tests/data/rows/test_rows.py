@@ -370,7 +370,7 @@ def test_a_hub_tables_cells_stay_text(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["train.csv", "metadata.csv"])
-def test_a_cached_hub_data_set_opens_offline(name, tmp_path, monkeypatch, warnings):
+def test_a_cached_hub_data_set_opens_offline(name, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache := tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
@@ -381,7 +381,22 @@ def test_a_cached_hub_data_set_opens_offline(name, tmp_path, monkeypatch, warnin
     datasets.load_dataset(str(folder.parent))
     (cache / "set").rename(cache / "some___set")  # where a download of some/set would lie
     assert open_hub(Source(path="some/set", split="train"))[0]["answer"] == "teal"
-    assert len(warnings) == (name == "train.csv")
+
+
+@pytest.mark.parametrize(("name", "answer"), [("train.csv", "007"), ("train.csv", "NA"), ("metadata.csv", "None")])
+def test_cells_that_datasets_would_change_are_refused(name, answer, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache := tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (folder := tmp_path / "set" / "train").mkdir(parents=True)
+    (folder / name).write_text(f"file_name,answer\na.png,8\na.png,{answer}")
+    if name == "metadata.csv":
+        (folder / "a.png").write_bytes(b"undecoded")
+    else:
+        datasets.load_dataset(str(folder.parent))
+        (cache / "set").rename(cache / "some___set")
+    with pytest.raises(InputError, match=f"`{answer}`"):
+        open_hub(Source(path="some/set" if name == "train.csv" else str(folder.parent), split="train"))
 
 
 def test_reading_imports_neither_torch_nor_datasets(tmp_path):

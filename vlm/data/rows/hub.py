@@ -15,7 +15,6 @@ from zipfile import BadZipFile, ZipFile
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError
 
-from vlm.console import warn_once
 from vlm.data.rows.arrow import BATCH_ROWS, ArrowRows, Restore, restorer, row_of, rows_of
 from vlm.data.rows.file import Row, RowFile
 from vlm.errors import InputError, RowError
@@ -86,6 +85,8 @@ def open_hub(source: Source) -> RowFile:
     def ask() -> tuple[list[str], str]:
         try:
             loaded.append(dataset := _load(datasets, source))
+        except InputError:
+            raise
         except Exception as error:  # from the network, the hub or the data set's own files
             raise _fault(source.path, error) from None
         return [file["filename"] for file in dataset.cache_files], dataset._fingerprint
@@ -133,7 +134,12 @@ def _load(datasets: ModuleType, source: Source) -> Any:
     if as_text.cache_files != dataset.cache_files:
         write_text(note, json.dumps([str(Path(as_text.cache_files[0]["filename"]).parent), as_text._fingerprint]))
     elif dataset.info.builder_name == "csv":
-        warn_once(f"{source.path} comes from the cache, where `007` may be 7 and `NA` empty. Use its CSV file.")
+        for name, cells in zip(dataset.column_names, dataset.data.columns, strict=True):
+            if cells.null_count or "string" not in str(cells.type):
+                raise InputError(
+                    f"{source.path} comes from a cache in which `{name}` may have 7 for `007`, or nothing for `NA`. "
+                    "Run this once with the hub in reach, or name its CSV file."
+                )
     return as_text
 
 
@@ -146,5 +152,19 @@ def _as_text(datasets: ModuleType, source: Source, dataset: Any, load: Callable[
             return load(features=features, na_filter=False)
         return dataset
     splits = datasets.load_dataset_builder(source.path, source.subset).config.data_files or {}  # none offline
-    has_table = any(file.endswith(".csv") for files in splits.values() for file in files)
-    return load(features=features) if has_table else dataset
+    tables = [file for files in splits.values() for file in files if file.endswith(".csv")]
+    for table in tables if any(cells.null_count for cells in dataset.data.columns) else ():
+        _require_no_lost_words(table, source.path)
+    return load(features=features) if tables else dataset
+
+
+def _require_no_lost_words(table: str, name: str) -> None:
+    """Beside images, `datasets` reads `None` and `NA` as empty cells, and has no setting against that."""
+    import pandas
+
+    lost = pandas.read_csv(table, dtype=str).isna().to_numpy()
+    if words := set(pandas.read_csv(table, dtype=str, na_filter=False).to_numpy()[lost]) - {"", "nan", "NaN"}:
+        raise InputError(
+            f"{name} has cells with `{min(words)}`, which `datasets` would read as empty. Fetch it with "
+            f"`hf download {name} --repo-type dataset --local-dir FOLDER`, and name that folder."
+        )
