@@ -8,14 +8,18 @@ from vlm.recipe.schema import Recipe
 
 
 def open_dataset(
-    recipe: Recipe, processor: Processor, vocabulary: int | None = None, checking: bool = False
+    recipe: Recipe,
+    processor: Processor,
+    vocabulary: int | None = None,
+    checking: bool = False,
+    text: bool | None = None,
 ) -> Dataset:
     """Windows of text or conversations, whichever the data holds. `vocabulary` is the model's.
 
-    For `checking`, every image is decoded, and no bad row is fatal.
+    For `checking`, every image is decoded, and no bad row is fatal. `text` spares a second look at the data.
     """
     vocabulary = vocabulary or processor.vocab_size
-    if is_text(recipe, has_tower=processor.image_token_id is not None):
+    if is_text(recipe, has_tower=processor.image_token_id is not None) if text is None else text:
         lenient = recipe.replace(data=recipe.data.replace(on_error="skip")) if checking else recipe
         return TextDataset(lenient, processor, vocabulary)
     if checking:

@@ -180,7 +180,7 @@ def with_data(recipe: Recipe, source: ModelSource, checking: bool = False) -> Jo
         video=(video.fps, video.max_frames) if (video := recipe.model.video) else known.video,
     )
     processor = processor.for_training(text, new=source.is_new("language"))
-    dataset = open_dataset(recipe, processor, source.config.language.vocabulary, checking)
+    dataset = open_dataset(recipe, processor, source.config.language.vocabulary, checking, text)
     processor = dataset.corpus.processor if isinstance(dataset, InstructionDataset) else processor
     dataset = dataset if checking else _as_begun(dataset, run)
     depth = data.bit_depth or stored_bit_depth(run) or dataset.provenance.bit_depth or known.bit_depth
