@@ -1,5 +1,6 @@
 """Writes the pages that follow from the code. `make docs` runs it, and a test checks that they are current."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,14 @@ def _parameter(parameter: Any) -> str:
 
 
 def _keys(title: str, heading: str, table: dict[str, str]) -> str:
-    rows = (f"| {', '.join(f'`{key}`' for key in theirs.split())} | {ours} |\n" for ours, theirs in table.items())
+    rows = (
+        f"| {', '.join(f'`{key}`' for key in theirs.split())} | {_marked(ours)} |\n" for ours, theirs in table.items()
+    )
     return f"## {title}\n\n| Theirs | {heading} |\n|---|---|\n" + "".join(rows)
+
+
+def _marked(text: str) -> str:
+    return re.sub(r"^output$|\b(?:model|data|train|eval|parallel)(?:[.=]\w+)+", r"`\g<0>`", text)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ def prepared(tmp_path_factory):
         "v2_mscoco_val2014_annotations.json": json.dumps({"annotations": [asked[0] | {"answers": ["lung"]}]}),
         "pairs.jsonl": blocks(GUIDES / "preferences.md", "json")[0],
         "boxes.jsonl": blocks(GUIDES / "find-objects.md", "json")[0],
+        "test-boxes.jsonl": blocks(GUIDES / "find-objects.md", "json")[0],
         "clips.jsonl": blocks(GUIDES / "train-on-video.md", "json")[0],
         "book.txt": "Once upon a time there was a tiny model. " * 200,
         "recipe.yaml": yaml.safe_dump({"model": tiny, "data": {"train": "train.json"}}),
