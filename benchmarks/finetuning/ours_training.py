@@ -42,7 +42,8 @@ class Stopwatch:
 
     @cached_property
     def planned_gib(self) -> float:
-        return plan_training(self.recipe, self.overrides).peak_gib
+        """For the steps that are run. One of the file's spare steps may have fuller micro-batches."""
+        return plan_training(self.recipe, ["train.compile=true", *self.overrides, f"train.steps={self.last}"]).peak_gib
 
     def train(self, trainer: Trainer, number: int, step: Step) -> Tensor:
         if number == 1:
