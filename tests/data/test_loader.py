@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from tests.support.recipes import tiny_recipe
-from vlm.data.loader import Forked, Loader, Packing, TileCollator
+from vlm.data.forked import Forked
+from vlm.data.loader import Loader, Packing, TileCollator
 from vlm.data.workers import in_processes
 from vlm.errors import InputError, RunError
 from vlm.train.job import prepare

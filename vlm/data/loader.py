@@ -4,26 +4,19 @@ On a CPU, threads are enough. A GPU is fed by thousands of short calls that each
 took it in between cost a third of the speed, so there the steps are prepared in a process of their own.
 """
 
-import gc
 import math
-import os
-import pickle
-import signal
-import socket
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from io import BufferedIOBase
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vlm.batch import IGNORE_INDEX, Arrangement, Batch, Dataset, Example, ImageSource, Loss, Outlined, evenly_spaced
+from vlm.data.forked import Forked
 from vlm.data.packing import (
     Group,
     Pair,
@@ -36,12 +29,10 @@ from vlm.data.packing import (
     spread,
     spread_padded,
 )
-from vlm.errors import InputError, RowError, RunError
+from vlm.errors import InputError, RowError
 
 STEPS_AHEAD = 2
 
-P = ParamSpec("P")
-T = TypeVar("T")
 S = TypeVar("S", bound=Sample)
 
 
@@ -120,7 +111,7 @@ class Loader:
         self._decoders = ThreadPoolExecutor(max(math.ceil(workers / lanes), 1), "decoder")
         self._pending: dict[int, Future[Step]] = {}
         # The forks come before the pools' first task, so each copy starts threads of its own.
-        self._forked = [Forked(self._prepare) for _ in range(lanes if forks else 0)]
+        self._forked = [Forked(self._prepare, pins=torch.cuda.is_initialized()) for _ in range(lanes if forks else 0)]
 
     def step(self, number: int) -> Step:
         """Raises InputError, naming the row, if one of this rank's images cannot be read."""
@@ -215,79 +206,3 @@ def _own_share(groups: Sequence[Group[S]], packing: Packing) -> list[list[Group[
 
 def _counts(examples: Sequence[Example]) -> tuple[int, int]:
     return sum(map(len, examples)), sum(int((each.targets != IGNORE_INDEX).sum()) for each in examples)
-
-
-class Forked(Generic[P, T]):
-    """Runs a function in a copy of this process, one call at a time. The function must not touch a GPU.
-
-    The copy has an interpreter lock of its own, and ends when this process does.
-    """
-
-    def __init__(self, function: Callable[P, T]) -> None:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork, and it warns
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._process = os.fork()
-            if not self._process:
-                ours.close()
-                _serve(function, theirs)
-            self._stream = ours.makefile("rwb")
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            _send((args, kwargs), self._stream)
-            result, error = pickle.load(self._stream)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise RunError(
-                "The process that prepares the data has died, perhaps for lack of memory. "
-                "Lower data.workers, or set it to 0 to see an error in this process."
-            ) from None
-        if error is not None:
-            raise error
-        return result
-
-    def close(self) -> None:
-        if not self._stream.closed:
-            os.kill(self._process, signal.SIGKILL)
-            os.waitpid(self._process, 0)
-            with suppress(OSError):  # a request may be left unsent
-                self._stream.close()
-
-
-def _serve(function: Callable[..., Any], connection: socket.socket) -> NoReturn:
-    """Leaves by `_exit` alone, so that none of the parent's clean-up runs twice."""
-    try:
-        gc.freeze()  # collecting one of the parent's GPU tensors here would crash
-        torch.set_num_threads(1)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the parent stops in its own time
-            signal.signal(number, signal.SIG_IGN)
-        stream = connection.makefile("rwb")
-        while True:
-            args, kwargs = pickle.load(stream)
-            try:
-                result = function(*args, **kwargs)
-            except Exception as error:
-                error.add_note(traceback.format_exc())
-                _send((None, error), stream)
-            else:
-                _send((result, None), stream)
-    finally:
-        os._exit(0)
-
-
-def _send(message: object, stream: BufferedIOBase) -> None:
-    _Pickler(stream, protocol=5).dump(message)
-    stream.flush()
-
-
-class _Pickler(pickle.Pickler):
-    """Tensors go as arrays, which are read straight from the socket. Containers have too little shared memory."""
-
-    def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return NotImplemented
-        return _from_array, ((value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy(), value.dtype)
-
-
-def _from_array(array: np.ndarray, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(array).view(dtype)

@@ -13,8 +13,8 @@ def tune_allocator(device: torch.device) -> None:
     """Suits the allocator to steps that free and take the same memory again and again, in ever new lengths."""
     if device.type == "cuda" and os.environ.keys().isdisjoint({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}):
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or gaps grow between allocations
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # It would hand every large tensor back to the system, and the next step would fault each page in anew.
+    if platform.libc_ver()[0] == "glibc":
+        # It would hand every large tensor or image back to the system, and the next step would fault each page in anew.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

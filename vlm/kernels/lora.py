@@ -104,10 +104,10 @@ def _adapter_gradients(
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """Of each layer's part of `low`, and of its three tensors. x is read once for all."""
     for_lows = [grad @ layer.b for grad, layer in zip(grads, layers, strict=True)]
-    for_a = _by_layer(x.T @ torch.cat(for_lows, 1), layers)
+    for_a = (torch.cat(for_lows, 1).T @ x).split([layer.a.shape[0] for layer in layers])
     for_layers: list[Tensor | None] = []
-    for grad, own, transposed in zip(grads, _by_layer(low, layers), for_a, strict=True):
-        for_layers += [None, transposed.T.contiguous(), grad.T @ own]
+    for grad, own, for_own_a in zip(grads, _by_layer(low, layers), for_a, strict=True):
+        for_layers += [None, for_own_a, grad.T @ own]
     return for_lows, for_layers
 
 
@@ -134,7 +134,7 @@ def _backwards(
     largest: Tensor | None = None,
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     operand, weight = _operand(form, grad, GRADIENTS, largest), _matrix(form, layer, grad, transposed=True)
-    return _product(epilogue, operand, [weight], for_low, [layer.a.T], reads)
+    return _product(epilogue, operand, [weight], for_low, [layer.a.T.contiguous()], reads)
 
 
 def _product(

@@ -77,7 +77,7 @@ class GroupedLinear(Layer):
         y = grouped_linear(x, local(self.weight), ends)
         if self.lora_scale is None:
             return y
-        a, b = local(self.lora_a), local(self.lora_b)
+        a, b = local(self.lora_a).to(x.dtype), local(self.lora_b).to(x.dtype)
         a, b = (self.tp.fan_out(a), b) if self.specs["weight"].split == 1 else (a, self.tp.fan_out(b))
         return y + grouped_linear((grouped_linear(x, a, ends) if low is None else low) * self.lora_scale, b, ends)
 

@@ -60,7 +60,7 @@ class AdaptedProjection(Fused):
         return isinstance(layer, Linear) and layer.fuses_adapter and layer.bias is None
 
     def join(self, stream: Tensor, layer: Linear, x: Tensor) -> Tensor:
-        return adapted_project(layer.form, x, [layer.adapted], onto=stream)[0]
+        return adapted_project(layer.form, x, [layer.adapted(x.dtype)], onto=stream)[0]
 
 
 class AdaptedSwiGLU(Fused):
@@ -71,7 +71,7 @@ class AdaptedSwiGLU(Fused):
         return layer.gate_proj.form == layer.up_proj.form == layer.down_proj.form
 
     def join(self, stream: Tensor, layer: SwiGLU, x: Tensor) -> Tensor:
-        layers = [each.adapted for each in (layer.gate_proj, layer.up_proj, layer.down_proj)]
+        layers = [each.adapted(x.dtype) for each in (layer.gate_proj, layer.up_proj, layer.down_proj)]
         return adapted_swiglu_onto(layer.down_proj.form, stream, x, layers)
 
 
@@ -101,7 +101,7 @@ def _is_wide_swiglu(layer: nn.Module, float8: bool) -> bool:
 
 
 def _is_wide_adapted(layer: Linear) -> bool:
-    if not layer.is_adapted or layer.adapted.weight.requires_grad:
+    if not layer.is_adapted or layer.frozen.requires_grad:
         return False
     outputs, inputs = layer.shape
     return suits_fusing(inputs, outputs * NARROWER) and outputs % ALIGNMENT == 0

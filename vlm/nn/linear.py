@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from vlm.kernels.float8 import float8_project
@@ -80,10 +81,12 @@ class Linear(Layer):
         return self.four_bit or ("float8" if self.float8 else "plain")
 
     @property
-    def adapted(self) -> Adapted:
+    def frozen(self) -> Tensor:
+        return local(self.packed if self.four_bit else self.weight)
+
+    def adapted(self, dtype: torch.dtype) -> Adapted:
         assert self.lora_scale is not None
-        weight = local(self.packed if self.four_bit else self.weight)
-        return Adapted(weight, local(self.lora_a), local(self.lora_b) * self.lora_scale)
+        return Adapted(self.frozen, local(self.lora_a).to(dtype), (local(self.lora_b) * self.lora_scale).to(dtype))
 
     def adapt(self, rank: int, scale: float) -> None:
         """Adds a LoRA adapter. The factor that touches the split dimension is split with it."""
@@ -126,11 +129,11 @@ class Linear(Layer):
 
     def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.fuses_adapter:
-            return _biased(*adapted_project(self.form, x, [self.adapted]), bias)
+            return _biased(*adapted_project(self.form, x, [self.adapted(x.dtype)]), bias)
         y = self._without_adapter(x, bias)
         if self.lora_scale is None:
             return y
-        a, b = local(self.lora_a), local(self.lora_b)
+        a, b = local(self.lora_a).to(y.dtype), local(self.lora_b).to(y.dtype)  # on a single rank they are fp32
         if self.split != "inputs":
             a = self.tp.fan_out(a)
         if self.split != "outputs":
@@ -157,7 +160,7 @@ def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     if all(each.is_plain and each.float8 for each in layers):
         return float8_project(x, *(local(each.weight) for each in layers))
     if all(each.fuses_adapter and each.form == layers[0].form for each in layers):
-        outputs = adapted_project(layers[0].form, x, [each.adapted for each in layers])
+        outputs = adapted_project(layers[0].form, x, [each.adapted(x.dtype) for each in layers])
         return tuple(_biased(y, each.bias) for y, each in zip(outputs, layers, strict=True))
     return tuple(each(x) for each in layers)
 

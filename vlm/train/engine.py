@@ -163,6 +163,7 @@ class TorchEngine:
             if torch.is_grad_enabled():
                 loss.backward()
             total += loss.detach()
+            del loss  # a compiled graph holds on to some activations for as long as it lives
         return total
 
     def _is_first_copy(self, name: str, each: Declared) -> bool:

@@ -23,6 +23,7 @@ ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
 # On a GPU this many lose about 3% and halve the activations. It is the choice for finetuning on images in bf16;
 # pretraining runs are long enough for 3% to matter, and float8 casts its weights anew for every micro-batch.
 LEAN_TOKENS = 15360
+LEAN_FROM_WIDTH = 1024  # a narrower decoder has few activations, and would wait for the host
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
 STEPS_LOOKED_AT = 64
@@ -57,6 +58,7 @@ def choose(job: Job, kind: str, most_tokens: Callable[[bool], int]) -> MemoryPla
             wanted = min(wanted, job.most_tokens)
         recompute = most_tokens(False) < max(longest, wanted)
     is_lean = kind == "cuda" and job.source.config.has_tower and train.precision != "fp8"
+    is_lean = is_lean and job.source.config.language.width >= LEAN_FROM_WIDTH
     enough = (LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind]) * layout.cp
     budget = train.token_budget or min(enough, most_tokens(recompute))
     if layout.pp > 1 and train.token_budget is None:

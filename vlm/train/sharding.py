@@ -32,7 +32,8 @@ def parallelize(step_module: StepModule, recipe: Recipe, world: World) -> None:
         if each.spec.full_precision or not (world.dp > 1 or mixed or layout.offload):
             return False
         if each.tensor.requires_grad:
-            return True
+            # Alone, a layer casts its adapter for nothing. FSDP would spend more time on a block than a GPU does.
+            return world.size > 1 or layout.offload or ".lora_" not in name
         if each.ep.size > 1:
             return layout.zero == 3 and (world.dp > layout.ep or layout.offload)
         # A frozen tower stays whole: with cached features, ranks do not run it in step with each other.

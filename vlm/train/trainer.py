@@ -147,7 +147,8 @@ class Trainer:
         with self.engine.gathered():
             training = declared(self.model)
             for name, each in declared(model).items():
-                each.replace(training[name].tensor.detach())
+                tensor = training[name].tensor.detach()
+                each.replace(tensor.to(self._dtype) if ".lora_" in name else tensor)
             if isinstance(model, StockModel) and isinstance(self.model, StockModel):
                 model.stored_buffers = self.model.stored_buffers
             if shares_features and isinstance(self.model, Model) and (cache := self.model.feature_cache):
@@ -193,6 +194,7 @@ class Trainer:
         self._choose_fast_paths(job)
 
     def _start_engine(self, job: Job) -> None:
+        self._dtype = compute_dtype(job.recipe)
         self.engine = start_engine(self.model, partial(fill, job.source, self.projector_start), job.recipe, self.world)
         if not isinstance(self.model, StockModel):
             return

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm.kernels.allocator import upload
 from vlm.kernels.attention.tiles import product
 
 CHUNK = tl.constexpr(64)
@@ -40,7 +41,7 @@ class Plan(NamedTuple):
         table = torch.from_numpy(
             np.concatenate([np.stack([starts, np.repeat(offsets[1:], counts)], 1).ravel(), samples])
         )
-        table = (table.pin_memory() if k.is_cuda else table).to(k.device, non_blocking=True)
+        table = upload(table, k.device)
         shape = *k.shape[1:], v.shape[2], max(16, triton.next_power_of_2(k.shape[2]))
         has_room = k.is_cuda and torch.cuda.get_device_capability(k.device)[0] == 9 and shape[3] <= 128
         return cls(*table.split([2 * len(starts), len(samples)]), tuple(map(tl.constexpr, shape)), 1 + has_room)

@@ -28,7 +28,7 @@ def with_epilogue(
     results: list[Tensor],
 ) -> None:
     writes, largest = (results, None) if scales is None else (results[:-1], results[-1])
-    _launch(epilogue, a, b, scales, largest, *[*reads, None, None][:2], *writes, low_rank=list(map(_sliced, low_rank)))
+    _launch(epilogue, a, b, scales, largest, *[*reads, None, None][:2], *writes, low_rank=list(map(_aligned, low_rank)))
 
 
 def exponentials(a: Tensor, b: Tensor, columns: int, guess: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,18 +54,20 @@ def _launch(
 ) -> None:
     """`fields` are those of the source's `Tensors`. All is contiguous, or in b the transpose of what is."""
     transposed, rank = not b[0].is_contiguous(), low_rank[0].shape[1] if low_rank else 0
-    kernel = _kernel(a.device, name, a.dtype, b[0].dtype, transposed, min(rank // SLICE, SLICES_IN_A_BOX))
+    kernel = _kernel(a.device, name, a.dtype, b[0].dtype, transposed, min(-(-rank // SLICE), SLICES_IN_A_BOX))
     kernel.make_current()
-    maps = [b"".join(map(tensor_map, own)) for own in ([a, *(each.T if transposed else each for each in b)], low_rank)]
+    maps = [b"".join(map(tensor_map, own)) for own in ([a, *b], low_rank)]
     words = [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in fields]
-    problem = PROBLEM.pack(*maps, len(a), *b[0].shape, rank, *words, *[0] * (14 - len(words)))
-    kernel.launch(torch.cuda.get_device_properties(a.device).multi_processor_count // 2 * 2, problem)
+    problem = PROBLEM.pack(*maps, a.shape[0], *b[0].shape, rank, *words, *[0] * (14 - len(words)))
+    kernel.launch(kernel.multiprocessors // 2 * 2, problem)
 
 
-def _sliced(factor: Tensor) -> Tensor:
-    """Contiguous, and with zeros up to whole slices."""
-    missing = -factor.shape[1] % SLICE
-    return (F.pad(factor, (0, missing)) if missing else factor).contiguous()
+def _aligned(factor: Tensor) -> Tensor:
+    """The copy engine wants rows that start at multiples of 16 bytes, and reads zeros beyond their ends."""
+    down, across = factor.stride()
+    if across == 1 and down % 8 == 0 and factor.data_ptr() % 16 == 0 and factor.shape[1] % 8 == 0:
+        return factor
+    return F.pad(factor, (0, -factor.shape[1] % 8)).contiguous()
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import c_uint32, c_uint64, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-BOX_ROWS, BOX_ROW_BYTES = 64, 128
+BOX_ROWS, BOX_ROW_BYTES, MAP_BYTES = 64, 128, 128
 UNSIGNED_TYPES = {1: 0, 2: 1}  # by size; these and the next are from cuda.h
 NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_WITH_ZEROS = 0, 3, 2, 0
 
@@ -30,7 +30,8 @@ class Kernel:
     """A function that takes one structure, loaded on one device."""
 
     def __init__(self, code: bytes, name: str, device: torch.device, threads: int, shared_bytes: int) -> None:
-        self._device, self._threads, self._shared_bytes = device, threads, shared_bytes
+        self._device, self._threads, self._shared_bytes = device.index, threads, shared_bytes
+        self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self.make_current()
         self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(code)), name.encode()))
@@ -42,30 +43,38 @@ class Kernel:
         _checked(driver.cuCtxSetCurrent(self._context))
 
     def launch(self, blocks: int, argument: bytes) -> None:
-        stream, arguments = torch.cuda.current_stream(self._device).cuda_stream, (ctypes.c_char_p * 1)(argument)
+        stream, arguments = torch._C._cuda_getCurrentRawStream(self._device), (ctypes.c_char_p * 1)(argument)
         shape = blocks, 1, 1, self._threads, 1, 1, self._shared_bytes
         _checked(driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(arguments), 0))
 
 
 def tensor_map(matrix: Tensor) -> bytes:
-    """Describes a contiguous matrix to the copy engine, which then moves it in swizzled boxes."""
-    assert matrix.is_contiguous()
-    (rows, columns), size = matrix.shape, matrix.itemsize
-    # The driver wants the result on a 64-byte boundary. A tensor is, and the bindings' own CUtensorMap is not.
-    result = torch.empty(128, dtype=torch.uint8, device="cpu")
+    """Describes a matrix to the copy engine, which then moves it in swizzled boxes. A transposed one is as it lies."""
+    (rows, columns), (down, across) = matrix.shape, matrix.stride()
+    if across != 1:
+        rows, columns, down = columns, rows, across
+    return _encoded(matrix.data_ptr(), rows, columns, down if rows > 1 else columns, matrix.itemsize)
+
+
+@lru_cache(maxsize=8192)  # weights stay where they are
+def _encoded(address: int, rows: int, columns: int, stride: int, size: int) -> bytes:
+    # The driver wants the result on a 64-byte boundary, and the bindings' own CUtensorMap is not.
+    room = ctypes.create_string_buffer(MAP_BYTES + 64)
+    start = -ctypes.addressof(room) % 64
     failed = _driver().cuTensorMapEncodeTiled(
-        c_void_p(result.data_ptr()),
+        ctypes.byref(room, start),
         UNSIGNED_TYPES[size],
-        matrix.dim(),
-        c_void_p(matrix.data_ptr()),
+        2,
+        c_void_p(address),
         (c_uint64 * 2)(columns, rows),
-        (c_uint64 * 1)(columns * size),
+        (c_uint64 * 1)(stride * size),
         (c_uint32 * 2)(BOX_ROW_BYTES // size, BOX_ROWS),
         (c_uint32 * 2)(1, 1),
         *(NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_WITH_ZEROS),
     )
-    _checked((driver.CUresult(failed),))
-    return result.numpy().tobytes()
+    if failed:
+        _checked((driver.CUresult(failed),))
+    return room.raw[start : start + MAP_BYTES]
 
 
 @cache
