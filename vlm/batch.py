@@ -198,6 +198,22 @@ class Boundaries(NamedTuple):
         return Boundaries(move(self.positions), move(self.visible_until), move(self.group_start), *self[3:])
 
 
+class Unsized(NamedTuple):
+    """An image for the device to resize. Beyond one tile it is cut into tiles, and the whole follows as the last."""
+
+    pixels: Tensor  # (1, 3, height, width) uint8, or with no `sizes` its finished tiles
+    sizes: tuple[tuple[int, int], ...] = ()  # the heights and widths that it passes through
+    filter: Literal["lanczos", "bicubic"] = "lanczos"
+    side: int = 0  # of a tile
+
+    @property
+    def tiles(self) -> int:
+        if not self.sizes:
+            return len(self.pixels)
+        count = self.sizes[-1][0] * self.sizes[-1][1] // self.side**2
+        return count + (count > 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Images:
     """The distinct images of a micro-batch, and where their features go."""
@@ -211,12 +227,13 @@ class Images:
     places: Tensor | None = None  # and then (T, 3), as `Example.places`
     # If ranks share the images, how many of `features` go to each rank, and how many of `rows` each one fills.
     traffic: tuple[list[int], list[int]] | None = None
+    unsized: tuple[Unsized, ...] = ()  # each image, if `pixels` are still to be made of them
 
     def map(self, move: Callable[[Tensor], Tensor]) -> Images:
         places = None if self.places is None else move(self.places)
-        return replace(
-            self, pixels=move(self.pixels), rows=move(self.rows), features=move(self.features), places=places
-        )
+        unsized = tuple(each._replace(pixels=move(each.pixels)) for each in self.unsized)
+        pixels, rows, features = map(move, (self.pixels, self.rows, self.features))
+        return replace(self, pixels=pixels, rows=rows, features=features, places=places, unsized=unsized)
 
 
 @dataclass(frozen=True, eq=False)

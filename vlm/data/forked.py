@@ -37,7 +37,7 @@ class Forked(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             _send((args, kwargs), self._connection)
-            result, error = _receive(self._connection, self._pins)
+            result, error = _Unpickler(self._connection, self._pins).load()
         except (EOFError, OSError):
             raise RunError(
                 "The process that prepares the data has died, perhaps for lack of memory. "
@@ -63,7 +63,7 @@ def _serve(function: Callable[..., Any], connection: socket.socket) -> NoReturn:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the parent stops in its own time
             signal.signal(number, signal.SIG_IGN)
         while True:
-            args, kwargs = _receive(connection, pins=False)
+            args, kwargs = _Unpickler(connection, pins=False).load()
             try:
                 result = function(*args, **kwargs)
             except Exception as error:
@@ -75,31 +75,36 @@ def _serve(function: Callable[..., Any], connection: socket.socket) -> NoReturn:
         os._exit(0)
 
 
+class _Pickler(pickle.Pickler):
+    """Sets tensors aside, to follow the rest as plain bytes. Containers have too little shared memory."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, Tensor):
+            return None
+        self.tensors.append(value.contiguous())
+        return tuple(value.shape), value.dtype
+
+
 def _send(message: object, connection: socket.socket) -> None:
-    """Tensors follow the rest as plain bytes. Containers have too little shared memory."""
-    tensors: list[Tensor] = []
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> object:
-            if not isinstance(value, Tensor):
-                return None
-            tensors.append(value.contiguous())
-            return tuple(value.shape), value.dtype
-
-    Pickler(rest := io.BytesIO()).dump(message)
-    for part in (rest.tell().to_bytes(LENGTH_BYTES), rest.getbuffer(), *map(_bytes_of, tensors)):
+    (pickler := _Pickler(rest := io.BytesIO())).dump(message)
+    for part in (rest.tell().to_bytes(LENGTH_BYTES), rest.getvalue(), *map(_bytes_of, pickler.tensors)):
         connection.sendall(part)
 
 
-def _receive(connection: socket.socket, pins: bool) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> Tensor:
-            tensor = torch.empty(description[0], dtype=description[1], device="cpu", pin_memory=pins)
-            _fill(_bytes_of(tensor), connection)
-            return tensor
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, connection: socket.socket, pins: bool) -> None:
+        length = int.from_bytes(_fill(memoryview(bytearray(LENGTH_BYTES)), connection))
+        super().__init__(io.BytesIO(_fill(memoryview(bytearray(length)), connection)))
+        self._connection, self._pins = connection, pins
 
-    length = int.from_bytes(_fill(memoryview(bytearray(LENGTH_BYTES)), connection))
-    return Unpickler(io.BytesIO(_fill(memoryview(bytearray(length)), connection))).load()
+    def persistent_load(self, description: Any) -> Tensor:
+        tensor = torch.empty(description[0], dtype=description[1], device="cpu", pin_memory=self._pins)
+        _fill(_bytes_of(tensor), self._connection)
+        return tensor
 
 
 def _fill(buffer: memoryview, connection: socket.socket) -> memoryview:

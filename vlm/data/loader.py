@@ -15,7 +15,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vlm.batch import IGNORE_INDEX, Arrangement, Batch, Dataset, Example, ImageSource, Loss, Outlined, evenly_spaced
+from vlm.batch import (
+    IGNORE_INDEX,
+    Arrangement,
+    Batch,
+    Dataset,
+    Example,
+    ImageSource,
+    Loss,
+    Outlined,
+    Unsized,
+    evenly_spaced,
+)
 from vlm.data.forked import Forked
 from vlm.data.packing import (
     Group,
@@ -71,10 +82,10 @@ Collator = Callable[[Sequence[Sequence[Group[Example]]], Packing, Executor], lis
 class TileCollator:
     """For our own models. It decodes each of a step's images once."""
 
-    pixels: Callable[[ImageSource], Tensor]
+    pixels: Callable[[ImageSource], Tensor | Unsized]
 
     def __call__(self, batches: Sequence[Sequence[Group[Example]]], packing: Packing, pool: Executor) -> list[Batch]:
-        decoded: dict[str, Future[Tensor]] = {}
+        decoded: dict[str, Future[Tensor | Unsized]] = {}
         for example in (example for batch in batches for group in batch for example in group.examples):
             for slot in example.images:
                 if slot.source.key not in decoded:
@@ -82,7 +93,7 @@ class TileCollator:
         length = packing.token_budget if packing.pad_to_budget else 1
         return [pack(batch, lambda image: decoded[image.key].result(), packing.multiple, length) for batch in batches]
 
-    def _decode(self, source: ImageSource, origin: str) -> Tensor:
+    def _decode(self, source: ImageSource, origin: str) -> Tensor | Unsized:
         with naming_row(origin):
             return self.pixels(source)
 

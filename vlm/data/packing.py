@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.batch import IGNORE_INDEX, Batch, Boundaries, Example, Images, ImageSource, Outline
+from vlm.batch import IGNORE_INDEX, Batch, Boundaries, Example, Images, ImageSource, Outline, Unsized
 from vlm.data.images import file_stamp
 
 SHORTEST_LEAD = 16  # tokens; sharing fewer is not worth giving up the plain attention kernels
@@ -131,7 +131,7 @@ def place(groups: Sequence[Group[Example]]) -> list[tuple[Example, np.ndarray]]:
 
 def pack(
     groups: Sequence[Group[Example]],
-    pixels: Callable[[ImageSource], Tensor] | None = None,
+    pixels: Callable[[ImageSource], Tensor | Unsized] | None = None,
     multiple: int = 1,
     length: int = 1,
 ) -> Batch:
@@ -220,10 +220,10 @@ def _fill_evenly(most_work_first: list[tuple[float, Group[T]]], count: int, budg
 
 
 def _gather_images(
-    placed: list[tuple[Example, np.ndarray]], length: int, pixels: Callable[[ImageSource], Tensor]
+    placed: list[tuple[Example, np.ndarray]], length: int, pixels: Callable[[ImageSource], Tensor | Unsized]
 ) -> Images | None:
     """Each distinct image once, however many slots show it."""
-    tiles: dict[str, Tensor] = {}
+    tiles: dict[str, Tensor | Unsized] = {}
     first_feature: dict[str, int] = {}
     stamps, grids = [], []
     feature_at = np.full(length, -1, np.int64)
@@ -240,14 +240,18 @@ def _gather_images(
     if not tiles:
         return None
     slots = np.flatnonzero(feature_at >= 0)
+    ready = [each for each in tiles.values() if isinstance(each, Tensor)]
+    each_image = tuple(Unsized(each) if isinstance(each, Tensor) else each for each in tiles.values())
+    is_ready = len(ready) == len(tiles)
     return Images(
         keys=tuple(stamps),
-        tiles=tuple(len(each) for each in tiles.values()),
-        pixels=torch.cat(list(tiles.values())),
+        tiles=tuple(each.tiles for each in each_image),
+        pixels=torch.cat(ready) if is_ready else torch.empty(0),
         rows=torch.from_numpy(slots),
         features=torch.from_numpy(feature_at[slots]),
         grids=tuple(grids),
         places=_places(placed, length) if grids else None,
+        unsized=() if is_ready else each_image,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import torch._functorch.config
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from vlm.batch import Batch, Grid, Images
+from vlm.kernels.resize import tiles_of
 from vlm.models.config import AnyConfig, ModelConfig, Parts
 from vlm.models.families import FAMILIES
 from vlm.models.feature_cache import FeatureCache
@@ -142,6 +144,8 @@ class Model(Trainable):
         return torch.stack([batch.images.places[:, axis] for axis in self.config.projector.rope_axes], dim=1)
 
     def _tower_features(self, tower: Tower, images: Images) -> Tensor:
+        if images.unsized:
+            images = replace(images, pixels=tiles_of(images.unsized))
         cache = self.feature_cache
         return tower(images.pixels, images.grids) if cache is None else cache.features(tower, images)
 

@@ -111,11 +111,11 @@ def compose_processor(
     return Processor(stock, family.media(stock, config.tokens_per_tile))
 
 
-def collator_for(config: AnyConfig, processor: Processor, dtype: torch.dtype) -> Collator:
+def collator_for(config: AnyConfig, processor: Processor, dtype: torch.dtype, may_use_gpu: bool = False) -> Collator:
     """`dtype` is the one that the model computes in."""
-    return (
-        StockCollator(config, processor, dtype) if isinstance(config, StockConfig) else TileCollator(processor.pixels)
-    )
+    if isinstance(config, StockConfig):
+        return StockCollator(config, processor, dtype)
+    return TileCollator(processor.pixels_for_gpu if may_use_gpu and dtype.itemsize == 2 else processor.pixels)
 
 
 def save_processor(processor: Processor, folder: Path, sampling: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlm.batch import Clip, ImageSource
+from vlm.batch import Clip, ImageSource, Unsized
 from vlm.console import log
 from vlm.data.images import image_size
 from vlm.data.processor.media import TileProcessor
@@ -64,6 +64,25 @@ class TiledMedia(TileProcessor):
             pixels = resizer.resize(pixels, size, resample=resizer.resample)
         return pixels.contiguous()
 
+    def for_gpu(self, image: Image.Image) -> Tensor | Unsized:
+        """The processor first enlarges an image, to 2,048 pixels as a rule, which takes a core up to 0.1 s."""
+        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+        from transformers.utils import is_torchvision_greater_or_equal
+
+        resizer: Any = self.resizer
+        longest, side = resizer.size.get("longest_edge") or 0, resizer.max_image_size["longest_edge"]
+        if not resizer.do_resize or resizer.resample != Image.Resampling.LANCZOS or max(image.size) > longest:
+            return self.pixels(image)
+        has_lanczos = resizer.backend != "torchvision" or is_torchvision_greater_or_equal("0.27")
+        enlarged = get_resize_output_image_size(np.empty((0, image.height, image.width)), longest)
+        rows, columns = (max(each, 1) * side for each in self._grid(image.size))
+        # Pillow 13 shrinks a tall image's columns first, and its passes then clip otherwise than ours.
+        steps = np.diff([enlarged, (rows, columns), (side, side)], axis=0)
+        if resizer.backend != "torchvision" and any(down < min(0, 2 * across) for down, across in steps):
+            return self.pixels(image)
+        planes = torch.from_numpy(np.array(image.convert("RGB"))[None]).permute(0, 3, 1, 2).contiguous()
+        return Unsized(planes, (tuple(enlarged), (rows, columns)), "lanczos" if has_lanczos else "bicubic", side)
+
     def clip_pixels(self, frames: np.ndarray) -> Tensor:
         one_by_one = [self._resized_clip(frame[None])["pixel_values"][0] for frame in frames]  # it enlarges them first
         return torch.cat(one_by_one)
@@ -71,7 +90,7 @@ class TiledMedia(TileProcessor):
     def placeholder(self, source: ImageSource) -> str:
         if isinstance(source, Clip):
             return self._of_clip(footage_of(source))
-        rows, columns = self._grid(source)
+        rows, columns = self._grid(image_size(source)) if self.resizer.do_image_splitting else (0, 0)
         fence = self._fence
         grid = "".join(
             "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{self.image_token}" for column in range(columns)) + "\n"
@@ -89,15 +108,15 @@ class TiledMedia(TileProcessor):
         frames = "".join(words.FRAME_TIMESTAMP_MESSAGE.format(timestamp=time) + tile for time in times)
         return intro + frames + words.DEFAULT_MEDIA_OUTTRO
 
-    def _grid(self, source: ImageSource) -> tuple[int, int]:
-        """Rows and columns of tiles beside the overview, from the image's header."""
+    def _grid(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Rows and columns of tiles beside the overview."""
         resizer = self.resizer
         if not resizer.do_image_splitting:
             return 0, 0
         from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
         # The resizer's get_number_of_image_patches is wrong where the longest edge is no multiple of a tile.
-        width, height = image_size(source)
+        width, height = size
         if resizer.do_resize:
             height, width = get_resize_output_image_size(np.empty((0, height, width)), resizer.size["longest_edge"])
         side, aspect = resizer.max_image_size["longest_edge"], width / height

@@ -72,7 +72,8 @@ class Trainer:
         # A stored plan may be older than the data, and a pipeline pads every micro-batch to its budget.
         self._stored_plan = plan if plan and plan.token_budget >= job.least_budget else None
         self._plan_model(job, self._stored_plan)
-        self._collator = collator_for(job.source.config, job.source.processor, compute_dtype(recipe))
+        may_use_gpu = world.device.type == "cuda" and recipe.parallel.cp == 1  # a stretch is cut from finished tiles
+        self._collator = collator_for(job.source.config, job.source.processor, compute_dtype(recipe), may_use_gpu)
         lanes = IMAGE_LANES if job.source.config.has_tower else 1
         # It may fork, which is cheapest before there are weights.
         self.loader = Loader(job.dataset, self._collator, self._packing(), self._workers(), job.steps, lanes)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from vlm.batch import Clip, Grid, ImageSource
+from vlm.batch import Clip, Grid, ImageSource, Unsized
 from vlm.data.boxes.geometry import Frame
 from vlm.data.boxes.notation import PLAIN, Notation
 from vlm.data.images import image_size
@@ -105,6 +105,10 @@ class TileProcessor(MediaProcessor):
         keys = ("image_mean", "image_std")
         if not all(np.allclose(getattr(self.resizer, key), getattr(self.clip_resizer, key)) for key in keys):
             raise RowError("the model normalises video otherwise than images. Set model.implementation=transformers.")
+
+    def for_gpu(self, image: Image.Image) -> Tensor | Unsized:
+        """As `pixels`, or the image as it is where a CPU could not resize it in time."""
+        return self.pixels(image)
 
     def clip_pixels(self, frames: np.ndarray) -> Tensor:
         """As `pixels`, for a model with a `video_token`."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 from PIL import Image
 
-from vlm.batch import Clip, Example, ImageSource
+from vlm.batch import Clip, Example, ImageSource, Unsized
 from vlm.data.boxes.geometry import Corners, Frame, outlined
 from vlm.data.boxes.notation import PLAIN, answer_in_pixels, filled
 from vlm.data.conversation import Conversation, Turn
@@ -279,6 +279,13 @@ class Processor:
         if isinstance(source, Clip):
             return self.media.clip_pixels(frames_of(self.sampled(source)))
         return self.media.pixels(model_image(source, self.learned.bit_depth))
+
+    def pixels_for_gpu(self, source: ImageSource) -> Tensor | Unsized:
+        """Its resizing may round a pixel the other way, which is nothing beside the rounding of 16 bits."""
+        assert isinstance(self.media, TileProcessor), "no other has tiles"
+        if isinstance(source, Clip):
+            return self.pixels(source)
+        return self.media.for_gpu(model_image(source, self.learned.bit_depth))
 
     def preview(self, source: AnyImage, boxes: Sequence[Corners] = ()) -> list[Image.Image]:
         """What the tower sees, with the outlines of `boxes`, which are in fractions of the image."""
