@@ -78,7 +78,7 @@ def test_balancing_is_on_for_new_routers_alone(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("qwen3_vl_moe", "dp=2 zero=3 engine=deepspeed train.balance_loss=0.5"),
+        ("qwen3_vl_moe", "cp=2 zero=3 engine=deepspeed train.balance_loss=0.5"),
         ("qwen3_vl_moe", "tp=2 sequence_parallel=true train.lora.rank=2 train.lr=0.02 train.balance_loss=0.5"),
     ],
 )

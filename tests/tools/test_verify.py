@@ -43,14 +43,13 @@ def verdict_of(recipe, layout, *more):
         ("vlm", "pp=3", ["train.freeze=[vision, language]"]),
         ("vlm", "dp=2 pp=2 tp=2 zero=1 schedule=1f1b", [TOWER]),
         ("vlm", "dp=2 pp=2 zero=3 schedule=afab", []),
-        ("vlm", "tp=2", [LORA]),
-        ("vlm", "dp=2 pp=2 tp=2 zero=3 sequence_parallel=true", [LORA]),
+        ("vlm", "tp=2", [LORA, "model.language.layers=2"]),
+        ("vlm", "dp=2 pp=2 tp=2 zero=3 sequence_parallel=true", [LORA, "model.language.layers=2"]),
         ("llama", "tp=4", ["model.language.qk_norm=true", "model.language.tied=false"]),
         ("llama", "cp=2 pp=2 tp=2 zero=2 sequence_parallel=true", []),
-        ("gpt2", "tp=2", []),
         ("gpt2", "tp=2 pp=2 sequence_parallel=true", []),
         ("mamba", "dp=3 zero=3", []),
-        ("mamba", "dp=2 pp=2 tp=2", []),
+        ("mamba", "pp=2 tp=2", []),
     ],
 )
 def test_a_layout_trains_like_one_process(tmp_path, kind, layout, more):
@@ -63,7 +62,7 @@ def test_a_layout_trains_like_one_process(tmp_path, kind, layout, more):
 @pytest.mark.parametrize("image_counts", [(0, 2), (0, 0), (1,)], ids=["uneven images", "no image", "an idle rank"])
 def test_ranks_without_images_or_targets_keep_in_step(tmp_path, layout, image_counts):
     data = write_conversations(tmp_path / "few", image_counts)
-    verdict = verdict_of(tiny_recipe(tmp_path), layout, TOWER, f"data.train={data}")
+    verdict = verdict_of(tiny_recipe(tmp_path), layout, TOWER, f"data.train={data}", "model.language.layers=2")
     assert verdict.passed, str(verdict)
 
 

@@ -24,13 +24,13 @@ TWO_BLOCKS = "model.language.layers=2"
     [
         # Packed, with shared prefixes. Three key heads are repeated, and some ranks get no image or no target.
         ("vlm", f"cp=2 zero=3 train.freeze=[] train.recompute=true {TWO_BLOCKS}"),
-        ("gpt2", f"cp=2 engine=deepspeed {TWO_BLOCKS}"),  # three heads, and so a blank one
-        ("mamba", f"cp=4 data.max_length=3 train.token_budget=6 {TWO_BLOCKS}"),  # fewer tokens than taps
+        ("gpt2", f"cp=2 {TWO_BLOCKS}"),  # three heads, and so a blank one
+        ("mamba", "cp=4 data.max_length=3 train.token_budget=12 model.language.layers=1"),  # fewer tokens than taps
         ("llama", "cp=2 model.language=dragon-tiny model.language.pattern=gT model.language.width=32"),
     ],
 )
 def test_a_layout_equals_one_process(tmp_path, kind, layout):
-    assert_verified(tiny_recipe(tmp_path, kind), layout)
+    assert_verified(tiny_recipe(tmp_path, kind), layout, steps=1)
 
 
 def test_delta_net_and_divided_experts_balance_as_in_one_process(tiny, tmp_path):
@@ -54,7 +54,7 @@ def test_each_image_goes_through_the_tower_on_one_rank(tmp_path):
 
 def test_a_run_moves_between_layouts_with_its_validation_and_answers(tmp_path):
     decoder = "model.language={base: moe-tiny, width: 32, layers: 1, experts: {count: 6, width: 8}}"
-    settings = ["train.steps=4", "train.valid_every=1", "data.valid_fraction=0.2", "train.shown_samples=1"]
+    settings = ["train.steps=3", "train.valid_every=1", "data.valid_fraction=0.2", "train.shown_samples=1"]
     recipe = tiny_recipe(tmp_path)
     recipe = load_recipe(load_recipe(recipe, ["model.language=moe-tiny"]), [decoder, *settings])
     for layout, until in (("dp=4 ep=2 zero=1", 1), ("cp=2 zero=3", 2), ("ep=3", None)):

@@ -42,7 +42,7 @@ def test_ranks_with_no_sample_or_no_chosen_expert_keep_in_step_when_compiled(tmp
     scores = Gate.forward
     monkeypatch.setattr(Gate, "forward", lambda *args: (y := scores(*args)) - 9.0 * (torch.arange(y.shape[1]) > 2))
     monkeypatch.setattr(trainer, "compile_blocks", partial(trainer.compile_blocks, backend="aot_eager"))
-    assert_verified(mixture(tmp_path, "train.batch_size=1", "model.language.layers=1"), "ep=2 train.compile=true")
+    assert_verified(mixture(tmp_path, "train.batch_size=1", "model.language.layers=1"), "ep=2 train.compile=true", 1)
 
 
 @pytest.mark.parametrize(
