@@ -25,7 +25,7 @@ TWO_BLOCKS = "model.language.layers=2"
         # Packed, with shared prefixes. Three key heads are repeated, and some ranks get no image or no target.
         ("vlm", f"cp=2 zero=3 train.freeze=[] train.recompute=true {TWO_BLOCKS}"),
         ("gpt2", f"cp=2 {TWO_BLOCKS}"),  # three heads, and so a blank one
-        ("mamba", "cp=4 data.max_length=3 train.token_budget=12 model.language.layers=1"),  # fewer tokens than taps
+        ("mamba", "cp=4 data.max_length=7 train.token_budget=7 train.batch_size=2"),  # two tokens each, and four taps
         ("llama", "cp=2 model.language=dragon-tiny model.language.pattern=gT model.language.width=32"),
     ],
 )
