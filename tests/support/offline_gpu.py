@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from vlm.kernels.adamw import fused as adamw_kernels
 from vlm.kernels.adamw.reference import Update
 from vlm.kernels.attention import backends, tiles
+from vlm.kernels.convolution import fused as convolution_kernels
 from vlm.kernels.delta_rule import fused as delta_kernels
 from vlm.kernels.float8 import fused as float8_kernels
 from vlm.kernels.float8.casts import GRADIENTS, VALUES
@@ -80,6 +81,8 @@ def grouped(dtype):
 def delta(width):
     x, gates = empty(2, int(width)), empty(2, dtype=torch.float32)
     inputs = x, x, x, gates, gates, torch.tensor([0, TOKENS])
+    convolved = empty(256), empty(4), empty(dtype=torch.int32), int(width), 1.0
+    convolution_kernels.backward(convolution_kernels.forward(*convolved), *convolved)
     delta_kernels.backward(delta_kernels.forward(*inputs), *inputs)
 
 

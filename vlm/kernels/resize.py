@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlm.batch import Unsized
 
+GREY = 128  # is taken off, since fp16 is finer near zero
 AT_ONCE = 8  # images of one shape; each takes 20 MB at 2,048 pixels
 
 
@@ -28,22 +29,22 @@ def tiles_of(images: Sequence[Unsized]) -> Tensor:
 
 def _tiled(images: Unsized) -> Tensor:
     """(images, tiles, 3, side, side)."""
-    x, side = images.pixels.to(torch.float32 if images.pixels.is_cpu else torch.float16), images.side
+    x, side = images.pixels.to(torch.float32 if images.pixels.is_cpu else torch.float16) - GREY, images.side
     for size in images.sizes:
         x = _resized(x, size, images.filter)
-    grid = x.byte().unflatten(3, (-1, side)).unflatten(2, (-1, side)).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    grid = (x + GREY).byte().unflatten(3, (-1, side)).unflatten(2, (-1, side)).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
     if grid.shape[1] == 1:
         return grid
-    return torch.cat([grid, _resized(x, (side, side), images.filter).byte()[:, None]], dim=1)
+    return torch.cat([grid, (_resized(x, (side, side), images.filter) + GREY).byte()[:, None]], dim=1)
 
 
 def _resized(x: Tensor, size: tuple[int, int], filter: str) -> Tensor:
     if x.shape[3] != size[1]:
-        x = (x @ _weights(x.shape[3], size[1], filter, x.dtype, x.device).T).round_().clamp_(0, 255)
+        x = (x @ _weights(x.shape[3], size[1], filter, x.dtype, x.device).T).round_().clamp_(-GREY, 255 - GREY)
     if x.shape[2] != size[0]:
         weights = _weights(x.shape[2], size[0], filter, x.dtype, x.device)
         planes = weights.expand(3 * len(x), -1, -1).bmm(x.flatten(0, 1))
-        x = planes.unflatten(0, (-1, 3)).round_().clamp_(0, 255)
+        x = planes.unflatten(0, (-1, 3)).round_().clamp_(-GREY, 255 - GREY)
     return x
 
 

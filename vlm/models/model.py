@@ -119,6 +119,9 @@ class Model(Trainable):
         if decoder.is_all_attention:
             rows = (2 + decoder.qk_norm) * (decoder.heads + decoder.key_heads)  # q, k, v, the result; q and k unnormed
             mixer = rows * decoder.head_width
+        elif "q" in decoder.mixers:  # q, k and v before and after their convolution; the gate, and the result twice
+            delta = decoder.delta_net
+            mixer = 2 * delta.key_heads * delta.key_dim + delta.value_heads * (2 * delta.key_dim + 5 * delta.value_dim)
         # Only a weight's gradient needs a product's input.
         inputs = keeps_inputs or any(weight.requires_grad for weight in self.language.blocks.parameters())
         stream = decoder.width / (tp if self.language.tp.sequence else 1)

@@ -147,7 +147,7 @@ class Linear(Layer):
                 y = y + linear(linear(x, local(self.update_a)), local(self.update_b))
         else:
             weight = local(self.weight) if self.split else self.tp.fan_out(local(self.weight))
-            if not (self.float8 or self.sums_in_place):
+            if not (self.float8 or (self.sums_in_place and weight.requires_grad)):
                 return linear(x, weight, bias)
             (y,) = (float8_project if self.float8 else project)(x, weight)
         return _biased(y, bias)

@@ -5,6 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlm.kernels.convolution.heads import convolved_heads
+from vlm.kernels.support import use_triton
 from vlm.models.conversion import Conversion, Place
 from vlm.models.language.config import DecoderConfig
 from vlm.models.language.dragon.delta_net import Decay, recur, with_length
@@ -15,7 +17,7 @@ from vlm.nn.context import Context
 from vlm.nn.convolution import Convolution
 from vlm.nn.linear import side_by_side
 from vlm.nn.norm import Norm
-from vlm.nn.parameters import normal
+from vlm.nn.parameters import local, normal
 from vlm.parallel.tensor import TensorParallel
 
 LAYER_TYPES = {"q": "linear_attention", "a": "full_attention"}
@@ -42,16 +44,21 @@ class GroupedDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """(T, width) -> (T, this rank's value heads × their width)."""
-        *inputs, z = side_by_side(x, self.q_proj, self.k_proj, self.v_proj, self.z_proj)
-        convolutions = self.q_conv, self.k_conv, self.v_conv
-        q, k, v = (F.silu(convolve(each, context)) for each, convolve in zip(inputs, convolutions, strict=True))
-        q, k = (
-            with_length(each.unflatten(1, (-1, self.shape.key_dim)), length).repeat_interleave(self.group, dim=1)
-            for each, length in ((q, self.scale), (k, 1.0))
-        )
-        v = v.unflatten(1, (-1, self.shape.value_dim))
+        q, k, v, z = side_by_side(x, self.q_proj, self.k_proj, self.v_proj, self.z_proj)
+        q = _heads(self.q_conv, q, context, self.shape.key_dim, self.scale).repeat_interleave(self.group, dim=1)
+        k = _heads(self.k_conv, k, context, self.shape.key_dim, 1.0).repeat_interleave(self.group, dim=1)
+        v = _heads(self.v_conv, v, context, self.shape.value_dim, 0.0)
         y = recur(self, (q, k, v, self.decay(self.alpha_proj(x)), self.beta_proj(x).float().sigmoid()), context)
         return self.norm(y).flatten(1) * F.silu(z)
+
+
+def _heads(convolution: Convolution, x: Tensor, context: Context, width: int, length: float) -> Tensor:
+    """(T, heads, width), activated, and scaled to that length unless it is 0."""
+    if context.cache is None and context.cp.size == 1 and use_triton("the convolution", x.device, x.dtype):
+        weight = local(convolution.weight)[:, 0]
+        return convolved_heads(x, weight, context.boundaries.positions, width, length).unflatten(1, (-1, width))
+    heads = F.silu(convolution(x, context)).unflatten(1, (-1, width))
+    return with_length(heads, length) if length else heads
 
 
 class Qwen35(DecoderFamily):

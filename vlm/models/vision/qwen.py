@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm.batch import Grid
+from vlm.kernels.allocator import upload
 from vlm.kernels.attention import Spans, span_attention
 from vlm.kernels.linear import linear
 from vlm.kernels.rope import rotate
@@ -65,13 +66,10 @@ class PackedTower(Tower):
         """(tiles, 3, frames, side, side) uint8 -> (tiles, a tile's patches, readouts × width), the last first."""
         config, weight, device = self.config, local(self.patch_weight), pixels.device
         bias = local(self.patch_bias) if self.has_patch_bias else None
-        patches = torch.stack(
-            [self._patches(frame, weight.dtype).unflatten(2, (3, -1)) for frame in pixels.unbind(2)], 3
-        )
-        x = linear(patches.flatten(2), weight.flatten(1), bias)
+        x = linear(self._patches(pixels, weight.dtype), weight.flatten(1), bias)
         grids = [Grid(*grid[:2]) for grid in grids for _ in range(grid.times)]  # each time of a clip is seen alone
-        places, order, windows = (each.to(device, non_blocking=True) for each in _layout(grids, config))
-        images = _offsets([each.rows * each.columns * config.grid**2 for each in grids]).to(device, non_blocking=True)
+        places, order, windows = (upload(each, device) for each in _layout(grids, config))
+        images = upload(_offsets([each.rows * each.columns * config.grid**2 for each in grids]), device)
         if config.table_side:
             x = x + self._learned_positions(places, grids).to(x.dtype)
         if config.window:
@@ -87,11 +85,19 @@ class PackedTower(Tower):
     def blank(self, like: Tensor) -> Tensor:
         return super().blank(like)[:, :, None].expand(-1, -1, self.config.frames, -1, -1)
 
+    def _patches(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+        """(tiles, a tile's patches, 3 × frames × a patch's pixels), normalised."""
+        config, side = self.config, self.config.patch_size
+        mean, std = upload(torch.tensor([config.mean, config.std], device="cpu"), pixels.device)[..., None, None, None]
+        normalized = torch.addcmul(-mean / std, pixels, 1 / (255 * std))
+        patches = normalized.unflatten(4, (-1, side)).unflatten(3, (-1, side)).permute(0, 3, 5, 1, 2, 4, 6)
+        return patches.to(dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
+
     def _learned_positions(self, places: Tensor, grids: Sequence[Grid]) -> Tensor:
         """The table, stretched bilinearly from corner to corner of each image. `F.interpolate` crawls on a GPU."""
         side, shapes = self.config.table_side, torch.tensor([grid[:2] for grid in grids], device="cpu")
         last = (shapes * self.config.grid - 1).clamp(min=1).repeat_interleave(shapes.prod(1), dim=0)
-        exact = (places * ((side - 1) / last.to(places.device, non_blocking=True)[:, None])).flatten(0, 1)
+        exact = (places * ((side - 1) / upload(last, places.device)[:, None])).flatten(0, 1)
         before = exact.floor()
         rows, columns = torch.stack([before, (before + 1).clamp(max=side - 1)], 2).long().unbind(1)
         down, across = torch.stack([1 - (exact - before), exact - before], 2).unbind(1)
