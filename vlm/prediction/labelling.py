@@ -19,6 +19,7 @@ from vlm.evaluate.record import Answer
 from vlm.evaluate.rows import Row
 from vlm.generate.sampling import GREEDY
 from vlm.generate.schema import Schema
+from vlm.kernels.allocator import tune_allocator
 from vlm.parallel.launch import launch
 from vlm.parallel.signals import Stopped
 from vlm.parallel.world import own_device
@@ -77,7 +78,7 @@ class Labeller:
                     keys[str(place)] = self._key(place, question.conversation)
                     yield str(place), Request.of(question.conversation, (), processor, settings.decoding)
 
-        device = own_device()
+        tune_allocator(device := own_device())
         model = build_model(self._source, resolve_precision(settings.precision, device), device, settings.model)
         with progress("Answering", int(share.sum())) as advance:
             for batch in answer(model, processor, requests(), settings.decoding):

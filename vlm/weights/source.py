@@ -17,14 +17,16 @@ from vlm.console import warn_once
 from vlm.data.processor.processor import Processor
 from vlm.errors import InputError
 from vlm.files import user_path
+from vlm.kernels.gemm import has_kernel
 from vlm.models.compose import compose
 from vlm.models.config import AnyConfig, ModelConfig, Parts
 from vlm.models.families import HEAD, is_new_tower_naming
-from vlm.models.model import AnyModel, new_model
+from vlm.models.model import AnyModel, Model, new_model
 from vlm.models.processors import load_processor
 from vlm.models.stock.config import StockConfig
 from vlm.models.stock.model import StockModel
 from vlm.models.trainable import part_of
+from vlm.nn.frozen import fuse_frozen
 from vlm.nn.parameters import declared, materialize, shards
 from vlm.parallel.stage import Stage
 from vlm.parallel.tensor import ALONE, TensorParallel
@@ -259,6 +261,8 @@ def build_model(source: ModelSource, precision: str, device: torch.device, name:
     model.redeclare()
     materialize(model, device, PRECISIONS[precision])
     read_into(model, weights, name)
+    if isinstance(model, Model) and model.vision is not None and precision == "bf16" and has_kernel(device):
+        fuse_frozen(model.vision)
     return model.eval().requires_grad_(False)
 
 
