@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -9,14 +10,17 @@ from benchmarks.fake_ranks import traced_and_planned
 from benchmarks.results import RESULTS
 from benchmarks.workloads import WORKLOADS
 from docs import scaling_table
+from tests.objectives.support import recipe_for
 from tests.support.recipes import tiny_recipe
 from vlm import InputError, count_parameters, export_model, load_recipe, train_model
 from vlm.cli.commands import app
+from vlm.parallel.world import joined
 from vlm.tools.plan import A_RECENT_GPU, plan_training
 from vlm.train import memory
 from vlm.train.fitting import fit
-from vlm.train.footprint import GIB, Device
+from vlm.train.footprint import GIB, Device, footprint
 from vlm.train.job import prepare
+from vlm.train.trainer import Trainer, share_of_model
 
 MEASURED = [row for row in json.loads(RESULTS.read_text()) if row["workload"] in WORKLOADS and "method" not in row]
 LLAMA_7B = {"model": {"language": "llama-7b"}, "data": {"train": "random", "max_length": 2048}, "train": {"steps": 9}}
@@ -74,6 +78,15 @@ def test_a_traced_step_of_64_ranks_has_the_planned_memory_and_traffic(layout):
     traced, planned = traced_and_planned(scaling_table.recipe_for(decoder, 8192, 32, f"{layout} train.recompute=true"))
     assert planned.traffic == pytest.approx(traced.traffic, rel=0.02)
     assert planned.peak == pytest.approx(traced.peak, rel=0.1)
+
+
+def test_pairs_are_planned_with_the_micro_batches_that_training_makes(tmp_path):
+    job = prepare(recipe_for(tmp_path, "orpo", "train.token_budget=100000"))
+    with joined(job.recipe.parallel) as world, closing((trainer := Trainer(job, world)).loader) as loader:
+        most = max(len(batch.ids) for number in range(job.steps) for batch in loader.step(number + 1).batches)
+    device = Device("cpu", False, 8 * GIB)
+    wanted = footprint(job, share_of_model(job, world), device).parts(most, trainer.plan.recompute)
+    assert fit(job, device).parts["activations"] == wanted["activations"]
 
 
 def test_the_calculated_table_is_current():

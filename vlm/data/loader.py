@@ -187,7 +187,7 @@ class Loader:
 def _plan(examples: Sequence[Example], packing: Packing) -> tuple[list[list[Group[Example]]], int, int]:
     """This rank's micro-batches, and the step's tokens and targets. Every rank plans the whole step alike."""
     if packing.pairs:
-        return _plan_pairs(examples, packing)
+        return plan_pairs(examples, packing)
     if packing.ranks > 1 and isinstance(examples, Outlined):
         outlines = examples.outlines()
         planned = _own_share(group_outlines(outlines, packing.share_prefix), packing)
@@ -197,7 +197,7 @@ def _plan(examples: Sequence[Example], packing: Packing) -> tuple[list[list[Grou
     return _own_share(group_examples(examples, packing.share_prefix), packing), *_counts(examples)
 
 
-def _plan_pairs(examples: Sequence[Example], packing: Packing) -> tuple[list[list[Group[Example]]], int, int]:
+def plan_pairs(examples: Sequence[Example], packing: Packing) -> tuple[list[list[Group[Example]]], int, int]:
     is_padded, pairs, answers = packing.arrangement != "packed", [], []
     for at, chosen in enumerate(examples):
         assert chosen.rejected is not None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from vlm.batch import Outlined
 from vlm.console import quiet
+from vlm.data.loader import Packing, plan_pairs
 from vlm.data.packing import group_examples, group_outlines, spread
 from vlm.models.config import ModelConfig
 from vlm.parallel.context import ContextParallel
@@ -136,16 +137,20 @@ def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
     train, layout = job.recipe.train, job.recipe.parallel
     if layout.pp > 1:
         return plan.token_budget, layout.pp
-    if train.learns_from != "answers":
+    if train.learns_from == "prompts":
         return largest_batch(job, plan), 2
-    config, tokens, count = job.source.config, job.least_budget, 1
-    can_share = isinstance(config, ModelConfig) and config.has_tower and config.language.is_all_attention
-    shares = train.share_prefix and can_share
+    config, tokens, count, is_pairs = job.source.config, job.least_budget, 1, train.learns_from == "pairs"
+    repeats = config.has_tower or is_pairs
+    shares = train.share_prefix and repeats and isinstance(config, ModelConfig) and config.language.is_all_attention
     for number in range(1, min(STEPS_LOOKED_AT, job.steps) + 1):
         examples = job.dataset.step(number)
         outlines = examples.outlines() if isinstance(examples, Outlined) else None
-        groups: Any = group_outlines(outlines, shares) if outlines else group_examples(examples, shares)
-        for batches in spread(groups, plan.token_budget, layout.dp or 1):
+        if is_pairs:
+            ranks: Any = [plan_pairs(examples, Packing(plan.token_budget, shares, layout.dp or 1))[0]]
+        else:
+            groups: Any = group_outlines(outlines, shares) if outlines else group_examples(examples, shares)
+            ranks = spread(groups, plan.token_budget, layout.dp or 1)
+        for batches in ranks:
             tokens = max(tokens, *(sum(group.size for group in batch) for batch in batches))
             count = max(count, len(batches))
         if not outlines:  # windows of text, which are alike
