@@ -125,7 +125,8 @@ def main() -> None:
         for case, own in cases.items():
             if side in own.values() and (results := both_results(own)):
                 print(summary(case, own), flush=True)
-                save([row_of(case, *results)], arguments.out)
+                if not results[0].get("ran_out_of_memory"):  # the sides that waited were in its way
+                    save([row_of(case, *results)], arguments.out)
     print("", *(summary(case, own) for case, own in cases.items() if own), sep="\n")
     raise SystemExit(not all(side.result for side in sides))
 

@@ -180,10 +180,12 @@ def test_the_flat_config_of_a_published_model_gives_the_shapes_that_transformers
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", QWENS)
-def test_compiled_blocks_in_bf16_are_close_to_plain_ones_in_fp32(tiny, tmp_path, family):
+def test_compiled_blocks_are_close_to_plain_ones_in_fp32(tiny, tmp_path, family):
     recipe = native(tiny(family), tmp_path, "train.freeze=[]")
     plain = first_step(load_recipe(recipe, ["train.compile=false"]), name=str)
-    fast = first_step(load_recipe(recipe, ["train.precision=bf16", "train.compile=true"]), name=str)
+    # In transformers too, bf16 puts the tiny Qwen3.5's gradients off by 0.43, and its mixture's by 1.8.
+    precision, tolerance = {"qwen3_5": ("bf16", 0.7), "qwen3_5_moe": ("fp32", 0.01)}.get(family, ("bf16", 0.4))
+    fast = first_step(load_recipe(recipe, [f"train.precision={precision}", "train.compile=true"]), name=str)
     assert plain[0] == pytest.approx(Reference(tiny(family)).loss(QUESTIONS), rel=1e-4)
     assert fast[0] == pytest.approx(plain[0], rel=2e-2)
-    assert_same_tensors(fast[1], plain[1], rtol=0.7 if "qwen3_5" in family else 0.4)  # its own bf16 is off by 0.43
+    assert_same_tensors(fast[1], plain[1], rtol=tolerance)
