@@ -91,8 +91,9 @@ class _Pickler(pickle.Pickler):
 
 def _send(message: object, connection: socket.socket) -> None:
     (pickler := _Pickler(rest := io.BytesIO())).dump(message)
-    for part in (rest.tell().to_bytes(LENGTH_BYTES), rest.getvalue(), *map(_bytes_of, pickler.tensors)):
-        connection.sendall(part)
+    connection.sendall(rest.tell().to_bytes(LENGTH_BYTES) + rest.getvalue())
+    for tensor in pickler.tensors:
+        connection.sendall(_bytes_of(tensor))
 
 
 class _Unpickler(pickle.Unpickler):

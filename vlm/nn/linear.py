@@ -129,7 +129,7 @@ class Linear(Layer):
 
     def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.fuses_adapter:
-            return _biased(*adapted_project(self.form, x, [self.adapted(x.dtype)]), bias)
+            return _biased(adapted_project(self.form, x, [self.adapted(x.dtype)])[0], bias)
         y = self._without_adapter(x, bias)
         if self.lora_scale is None:
             return y

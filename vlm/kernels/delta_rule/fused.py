@@ -44,7 +44,7 @@ class Plan(NamedTuple):
         table = upload(table, k.device)
         shape = *k.shape[1:], v.shape[2], max(16, triton.next_power_of_2(k.shape[2]))
         has_room = k.is_cuda and torch.cuda.get_device_capability(k.device)[0] == 9 and shape[3] <= 128
-        return cls(*table.split([2 * len(starts), len(samples)]), tuple(map(tl.constexpr, shape)), 1 + has_room)
+        return cls(table[: 2 * len(starts)], table[2 * len(starts) :], tuple(map(tl.constexpr, shape)), 1 + has_room)
 
     @property
     def by_chunk(self) -> tuple[int, int]:

@@ -30,9 +30,9 @@ def _forward(x: Tensor, gain: Tensor, rotation: Tensor, eps: float) -> Tensor:
 def _gradients(grad: Tensor, x: Tensor, gain: Tensor, rotation: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from vlm.kernels.rope.fused import norm_and_rotate_backward
 
-    results = _blanks(grad)
-    norm_and_rotate_backward(*results, grad.contiguous(), x.contiguous(), gain, rotation.contiguous(), eps)
-    return results
+    for_x, for_gain = _blanks(grad)
+    norm_and_rotate_backward(for_x, for_gain, grad.contiguous(), x.contiguous(), gain, rotation.contiguous(), eps)
+    return for_x, for_gain
 
 
 @_gradients.register_fake
