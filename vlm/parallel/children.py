@@ -20,16 +20,24 @@ CAN_BLOCK_SIGNALS = hasattr(signal, "pthread_sigmask")  # not on Windows
 def starting_children(context: BaseContext) -> Iterator[None]:
     """Processes that start inside do not run the user's script again, and hear no stop signal until `settle_in`."""
     main = sys.modules["__main__"]
-    if CAN_BLOCK_SIGNALS:
-        if context.get_start_method() != "fork":
-            resource_tracker.ensure_running()  # starting it later would unblock the signals
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if CAN_BLOCK_SIGNALS and context.get_start_method() != "fork":
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
+    with blocking_stop_signals():
+        try:
+            sys.modules["__main__"] = ModuleType("__main__")
+            yield
+        finally:
+            sys.modules["__main__"] = main
+
+
+@contextmanager
+def blocking_stop_signals() -> Iterator[None]:
+    """Processes that start inside inherit that."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if CAN_BLOCK_SIGNALS else None
     try:
-        sys.modules["__main__"] = ModuleType("__main__")
         yield
     finally:
-        sys.modules["__main__"] = main
-        if CAN_BLOCK_SIGNALS:
+        if mask is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

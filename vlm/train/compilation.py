@@ -8,6 +8,7 @@ import torch
 from vlm.console import log
 from vlm.kernels.support import missing_build_tool, use_triton
 from vlm.models.model import AnyModel
+from vlm.parallel.children import blocking_stop_signals
 from vlm.parallel.world import World
 from vlm.train.job import Job, outline
 
@@ -45,3 +46,11 @@ def compile_blocks(model: AnyModel, backend: str = "inductor") -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
     options: Any = INDUCTOR_OPTIONS if backend == "inductor" else None
     model.compile_blocks(partial(torch.compile, backend=backend, options=options))
+
+
+def start_compile_workers() -> None:
+    """A scheduler signals all of a job's processes. If these died of it, the run would wait for them for ever."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    with blocking_stop_signals():
+        AsyncCompile.warm_pool()

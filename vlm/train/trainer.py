@@ -40,7 +40,7 @@ from vlm.parallel.world import World
 from vlm.recipe.schedule import rate_factor
 from vlm.recipe.schema import TrainSection
 from vlm.train.calibration import calibrated_projector
-from vlm.train.compilation import compile_blocks, compiles_blocks
+from vlm.train.compilation import compile_blocks, compiles_blocks, start_compile_workers
 from vlm.train.engine import TorchEngine, start_engine
 from vlm.train.fitting import MemoryPlan
 from vlm.train.footprint import feature_cache_bytes
@@ -264,6 +264,8 @@ class Trainer:
                 fuse_frozen(model.vision)
         if compiles_blocks(self.job, self.world):
             compile_blocks(model)
+            if device.type == "cuda":  # a CPU's kernels are built in threads
+                start_compile_workers()
         if isinstance(model, Model) and (capacity := feature_cache_bytes(job, model, device.type)):
             model.feature_cache = FeatureCache(capacity)
 
