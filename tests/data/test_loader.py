@@ -66,6 +66,14 @@ def test_the_copy_outlives_stop_signals_and_its_death_is_an_error():
             forked(1)
 
 
+def test_the_copy_returns_any_tensor_and_says_what_it_cannot_send():
+    odd = [torch.arange(3.0)[None, :][:, 2], torch.empty(0, 2), torch.tensor(True), torch.rand(2, 3).bfloat16().T]
+    with closing(Forked(lambda sendable: odd if sendable else (each for each in odd))) as forked:
+        with pytest.raises(TypeError, match="generator"):
+            forked(False)
+        torch.testing.assert_close(forked(True), odd)
+
+
 def test_the_copy_ends_when_its_parent_is_gone():
     forked = Forked(os.getpid)
     process = forked()

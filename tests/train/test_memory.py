@@ -11,7 +11,7 @@ import torch
 from tests.support.ranks import run_ranks
 from tests.support.recipes import tiny_recipe
 from vlm import load_recipe, train_model
-from vlm.errors import RunError
+from vlm.errors import InputError, RunError
 from vlm.models.model import Model
 from vlm.parallel.world import joined
 from vlm.recipe.schema import Recipe
@@ -20,6 +20,7 @@ from vlm.train.compilation import is_worth_compiling
 from vlm.train.fitting import ENOUGH_TOKENS
 from vlm.train.footprint import GIB, Device, footprint
 from vlm.train.job import prepare
+from vlm.train.memory import require_room_for_start
 from vlm.train.trainer import Trainer, share_of_model
 
 
@@ -169,3 +170,11 @@ def test_a_gpu_compiles_unless_the_run_is_too_short(train, expected):
     data = {"train": "random", "max_length": 256}
     job = prepare(Recipe(model={"language": "llama-1b"}, data=data, train={"steps": 3} | train))
     assert is_worth_compiling(job) == expected
+
+
+def test_first_weights_that_the_host_cannot_keep_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm.train.memory.host_memory", lambda: 1000)
+    with joined(tiny_recipe(tmp_path).parallel.replace(dp=1)) as world:
+        require_room_for_start([torch.zeros(100)], world)
+        with pytest.raises(InputError, match=r"train\.grpo\.beta keeps"):
+            require_room_for_start([torch.zeros(100)] * 2, world)

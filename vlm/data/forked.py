@@ -65,12 +65,10 @@ def _serve(function: Callable[..., Any], connection: socket.socket) -> NoReturn:
         while True:
             args, kwargs = _Unpickler(connection, pins=False).load()
             try:
-                result = function(*args, **kwargs)
+                _send((function(*args, **kwargs), None), connection)
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 _send((None, error), connection)
-            else:
-                _send((result, None), connection)
     finally:
         os._exit(0)
 
@@ -80,12 +78,12 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.tensors: list[Tensor] = []
+        self.tensors: list[memoryview] = []
 
     def persistent_id(self, value: object) -> object:
         if not isinstance(value, Tensor):
             return None
-        self.tensors.append(value.contiguous())
+        self.tensors.append(_bytes_of(value.contiguous()))
         return tuple(value.shape), value.dtype
 
 
@@ -93,7 +91,7 @@ def _send(message: object, connection: socket.socket) -> None:
     (pickler := _Pickler(rest := io.BytesIO())).dump(message)
     connection.sendall(rest.tell().to_bytes(LENGTH_BYTES) + rest.getvalue())
     for tensor in pickler.tensors:
-        connection.sendall(_bytes_of(tensor))
+        connection.sendall(tensor)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -119,4 +117,5 @@ def _fill(buffer: memoryview, connection: socket.socket) -> memoryview:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+    """Of a contiguous one, whose stride may still be any if it has a single entry."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data

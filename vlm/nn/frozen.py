@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from vlm.kernels.activations import activate
 from vlm.kernels.gemm import ALIGNMENT, EPILOGUES, fused_gemm, suits_fusing
 from vlm.nn.linear import Linear
+from vlm.nn.parameters import local
 
 
 def fuse_frozen(tower: nn.Module) -> None:
@@ -27,5 +28,5 @@ def _product(epilogue: str, layer: Linear, x: Tensor, *reads: Tensor) -> Tensor:
     """A bias is a term of rank 1."""
     assert layer.bias is not None
     rows, *others = (each.flatten(0, -2) for each in (x, *reads))
-    bias = [rows.new_ones(rows.shape[0], ALIGNMENT), F.pad(layer.bias[:, None], (0, ALIGNMENT - 1))]
-    return fused_gemm(epilogue, rows, [layer.weight], others, low_rank=bias)[0].view(*x.shape[:-1], -1)
+    bias = [rows.new_ones(rows.shape[0], ALIGNMENT), F.pad(local(layer.bias)[:, None], (0, ALIGNMENT - 1))]
+    return fused_gemm(epilogue, rows, [local(layer.weight)], others, low_rank=bias)[0].view(*x.shape[:-1], -1)

@@ -148,6 +148,8 @@ class Grpo(Objective):
 
     def _swap_weights(self) -> None:
         """One at a time, so that neither the device nor the host holds a further copy."""
+        if (device := self._policy.world.device).type == "cuda":
+            torch.cuda.synchronize(device)  # offloaded weights may still be on their way there
         for at, weight in enumerate(self._policy.trained_weights()):
             other, self._start[at] = self._start[at], weight.to("cpu", copy=True)
             weight.copy_(other)

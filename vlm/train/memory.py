@@ -1,8 +1,10 @@
 """What the ranks decide together from the memory that they have."""
 
+import platform
 import shlex
 
 import torch
+from torch import Tensor
 
 from vlm.console import log
 from vlm.errors import InputError
@@ -48,7 +50,23 @@ def plan_memory(job: Job, model: AnyModel, world: World) -> MemoryPlan:
         log.warning(f"The model may not fit in memory. {_remedy(job, device)}")
         return plan
     sizes = f"{needed / GIB:.3g} GiB, and a rank has {device.memory / GIB:.3g}"
-    raise InputError(f"This run does not fit in memory: it needs {sizes}. {_remedy(job, device)}")
+    others = " CUDA_VISIBLE_DEVICES leaves out a GPU that is small or busy." * (
+        device.kind == "cuda" and world.size > 1
+    )
+    raise InputError(f"This run does not fit in memory: it needs {sizes}. {_remedy(job, device)}{others}")
+
+
+def require_room_for_start(weights: list[Tensor], world: World) -> None:
+    """GRPO's KL term has each rank keep the first values of its trained weights on the host."""
+    own = platform.node()
+    sizes = world.gather((own, sum(each.nbytes for each in weights)))
+    needed = sum(size for machine, size in sizes if machine == own)
+    fault = (
+        f"train.grpo.beta keeps {needed / GIB:.3g} GiB of first weights on a machine that has "
+        f"{host_memory() / GIB:.3g}. Use train.lora or parallel.zero=1, or set it to 0."
+    )
+    if first := world.first(fault if needed > Device("cpu", False, host_memory()).capacity else None):
+        raise InputError(first)
 
 
 def _remedy(job: Job, device: Device) -> str:

@@ -46,7 +46,7 @@ from vlm.train.fitting import MemoryPlan
 from vlm.train.footprint import feature_cache_bytes
 from vlm.train.job import Job, outline
 from vlm.train.loss_scale import LossScale, OutOfRange
-from vlm.train.memory import NEEDS_LESS, plan_memory, shrink
+from vlm.train.memory import NEEDS_LESS, plan_memory, require_room_for_start, shrink
 from vlm.train.optimizer import AdamW
 from vlm.train.pipeline import plan_stages, tower_cost
 from vlm.train.sharding import compute_dtype
@@ -105,6 +105,8 @@ class Trainer:
 
     def start_objective(self, folder: Path, is_stopped: Callable[[], bool]) -> bool:
         """Before the weights are restored. False if it was stopped."""
+        if self.job.recipe.train.objective == "grpo" and self.job.recipe.train.grpo.beta:
+            require_room_for_start(self.trained_weights(), self.world)
         with suppress(NoReference) if self.engine.loss_scale else nullcontext():
             return self.objective.start(folder, self.job.steps, is_stopped)
         self._leave_fp16()

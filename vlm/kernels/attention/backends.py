@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from vlm.console import warn_once
+from vlm.kernels.allocator import upload
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -117,7 +118,7 @@ class Flash:
         )
 
     def _layout(self, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
-        offsets, longest = self.groups.pin_memory().to(device, non_blocking=True), int(self.groups.diff().max())
+        offsets, longest = upload(self.groups, device), int(self.groups.diff().max())
         return offsets, offsets, longest, longest
 
 
