@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 def vlm(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, and gives its exit code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
-    for name, value in {"handlers": [], "level": log.level, "propagate": log.propagate}.items():
+    for name, value in {"handlers": [], "level": log.level, "propagate": True}.items():
         monkeypatch.setattr(log, name, value)
 
     def run(*arguments):

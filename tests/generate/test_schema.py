@@ -153,5 +153,5 @@ def test_a_reference_is_never_fetched(chat, tmp_path):
 
 def test_the_missing_extra_is_named(chat, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(InputError, match=r"vlm\[schema]"):
+    with pytest.raises(InputError, match="pip install llguidance"):
         Schema({}, chat)

@@ -55,8 +55,8 @@ def blocks(page, *languages):
 
 def commands(page):
     lines = "".join(blocks(page, "bash", "")).replace("\\\n", " ").splitlines()
-    # Two data-parallel ranks stand for any number.
-    return [re.sub(r"dp=[3-9]", "dp=2", line) for line in lines if line.startswith("vlm ")]
+    # Two ranks stand for any number.
+    return [re.sub(r"([dec]p)=[3-9]\b", r"\1=2", line) for line in lines if line.startswith("vlm ")]
 
 
 def each_page(having):

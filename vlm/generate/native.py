@@ -207,7 +207,9 @@ class NativeGenerator:
     def _unseat(self, sequence: _Sequence) -> None:
         self._running.remove(sequence)
         if self._shares:
-            self._pages.keep(Prefix(sequence.all_marks()[: len(sequence.pages)], [*sequence.pages], sequence.images))
+            self._pages.keep(
+                Prefix(sequence.all_marks()[: len(sequence.pages)], [*sequence.pages], set(sequence.images))
+            )
         else:
             self._pages.release(sequence.pages)
 

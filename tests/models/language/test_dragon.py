@@ -95,7 +95,7 @@ def test_cached_generation_has_the_logits_of_uncached(changes):
 
 
 def gradients(changes, sequence, lora):
-    tp = TensorParallel.over(dist.group.WORLD, sequence) if dist.is_initialized() else ALONE
+    tp = TensorParallel.over(dist.group.WORLD, sequence=sequence) if dist.is_initialized() else ALONE
     model = build(config(**changes), tp, lora=lora)
     model(batch(examples(5, 1, 4, 35), multiple=4)).backward()
     for name, each in declared(model).items():

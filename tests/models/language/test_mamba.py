@@ -121,7 +121,7 @@ def test_cached_generation_has_the_logits_of_uncached(d_conv, device):
 
 
 def gradients(sequence=False, lora=None):
-    tp = TensorParallel.over(dist.group.WORLD, sequence) if dist.is_initialized() else ALONE
+    tp = TensorParallel.over(dist.group.WORLD, sequence=sequence) if dist.is_initialized() else ALONE
     # 21 channels divide by neither 2 nor 4.
     model = randomized(Model(config(width=7, expand=3, bias=True), tp, lora=lora), noise=0.2)
     model(batch(examples(5, 1, 4, 35), multiple=4)).backward()
