@@ -141,7 +141,7 @@ def test_gpu_matches_dense_cross_entropy(monkeypatch, dtype, tolerance, smoothin
 )
 def test_exponentials_match_dense_cross_entropy(monkeypatch, device, size, is_sure):
     """Small whole numbers keep the logits exact in bf16, so that a wrong shift or total has nowhere to hide."""
-    monkeypatch.setattr(module, "_can_fuse", lambda _: True)
+    monkeypatch.setattr(module, "takes_weight", lambda _: True)
     monkeypatch.setitem(module.LOGITS_IN_A_CHUNK, device, 2**18)
     hidden, weight, targets = problem(300, 1203, width=64)
     hidden, weight = weight[targets].sign() if is_sure else size * hidden.round(), weight.sign() / 4

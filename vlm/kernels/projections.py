@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm.kernels.gemm import fused_gemm, has_kernel, suits_fusing
+from vlm.kernels.gemm import fused_gemm, takes_weight
 
 
 def project(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -36,7 +36,7 @@ class _Project(torch.autograd.Function):
 
 @torch.library.custom_op("vlm::input_gradient", mutates_args=())
 def input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
-    if all(_suits_our_kernel(grad, weight) for grad, weight in zip(grads, weights, strict=True)):
+    if all(grad.dim() == 2 and len(grad) for grad in grads) and all(map(takes_weight, weights)):
         sums: list[Tensor] = []  # it hides the sum so far behind its products, which cuBLAS does not
         for grad, weight in zip(grads, weights, strict=True):
             sums = fused_gemm("add" if sums else "keep", grad, [weight.T], sums)
@@ -55,11 +55,6 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return grad.T @ x
     total, weight.grad = weight.grad, None
     return total.addmm_(grad.T, x)
-
-
-def _suits_our_kernel(grad: Tensor, weight: Tensor) -> bool:
-    is_plain = weight.dtype == torch.bfloat16 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
-    return is_plain and grad.dim() == 2 and len(grad) > 0 and suits_fusing(*weight.shape) and has_kernel(grad.device)
 
 
 input_gradient.register_fake(lambda grads, weights: grads[0].new_empty(grads[0].shape[0], weights[0].shape[1]))

@@ -54,6 +54,12 @@ def suits_fusing(*sides: int) -> bool:
     return all(side >= SHORTEST_SUM and side % ALIGNMENT == 0 for side in sides)
 
 
+def takes_weight(weight: Tensor) -> bool:
+    """Whether the kernel runs on this very matrix, and gains by it."""
+    is_aligned = weight.is_contiguous() and weight.data_ptr() % 16 == 0  # not a given in DeepSpeed's flat buffers
+    return is_aligned and weight.dtype == torch.bfloat16 and suits_fusing(*weight.shape) and has_kernel(weight.device)
+
+
 @torch.compiler.assume_constant_result
 def has_kernel(device: torch.device) -> bool:
     return _builds_for(device)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlm.batch import IGNORE_INDEX
-from vlm.kernels.gemm import exponentials, has_kernel, suits_fusing
+from vlm.kernels.gemm import exponentials, takes_weight
 from vlm.kernels.linear import matmul
 from vlm.kernels.loss import reference
 from vlm.kernels.loss.gradients import Gradients, InFloat8, SummedInPlace
@@ -117,7 +117,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.gradients = gradients = kind(hidden, weight) if any(ctx.needs_input_grad) else None
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in _chunks(hidden, shard):
-            if gradients and shard.ranks == 1 and not (smoothing or shard.cap) and _can_fuse(weight):
+            if gradients and shard.ranks == 1 and not (smoothing or shard.cap) and takes_weight(weight):
                 losses, *grad = _from_exponentials(hidden[rows], weight, targets[rows], shard.columns)
             else:
                 losses, *grad = _from_logits(
@@ -181,11 +181,6 @@ def _from_exponentials(hidden: Tensor, weight: Tensor, targets: Tensor, columns:
     grad, totals, shifts = exponentials(hidden, weight, columns, guess=chosen)
     grad.scatter_(1, ids, (grad.gather(1, ids) - totals[:, None]).to(grad.dtype))
     return totals.log() + (shifts - chosen), grad, (targets != IGNORE_INDEX) / totals
-
-
-def _can_fuse(weight: Tensor) -> bool:
-    is_aligned = weight.is_contiguous() and weight.data_ptr() % 16 == 0  # not a given in DeepSpeed's flat buffers
-    return is_aligned and weight.dtype == torch.bfloat16 and suits_fusing(*weight.shape) and has_kernel(weight.device)
 
 
 def _passes(hidden: Tensor) -> ModuleType:
