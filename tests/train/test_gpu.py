@@ -96,6 +96,30 @@ def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
         assert torch.stack(results).isfinite().all()
 
 
+@pytest.mark.parametrize("case", ["lora", "fused lora", "fused lora, fp8", "fused fp8, frozen"])
+def test_replayed_steps_match_those_that_are_launched(tmp_path, case):
+    kind, settings, tolerance = CASES[case]
+    job = compiled(tmp_path, kind, [*settings, "train.batch_size=64", "train.token_budget=1024"])
+    with joined(job.recipe.parallel) as world, closing((trainer := Trainer(job, world)).loader):
+        replay = trainer.replay
+        for weight in trainer.trained_weights():
+            weight.add_(0.02 * torch.randn_like(weight))  # or half of the adapters have no gradient
+
+        def gradients(step, replay):
+            trainer.model.language.replay = replay
+            trainer.engine.backward(step)
+            found = {name: shard.tensor.cpu() for name, shard in trainer.engine.gradients().items()}
+            trainer.engine.discard_step()
+            return found
+
+        for number, samples in enumerate([64, 3, 64, 9, 2, 64, 9], 1):
+            step = trainer.loader.pack(list(job.dataset.step(number))[:samples])
+            assert_same_tensors(gradients(step, replay), gradients(step, None), tolerance)
+            if number == 5:
+                replay.release()
+        assert replay._graphs
+
+
 @pytest.mark.parametrize(
     "settings", [["model.language=llama-tiny", "train.lr=3e-3"], [FUSED, "train.precision=fp8"]], ids=["tiny", "fused"]
 )

@@ -9,9 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.recipes import tiny_recipe
 from vlm import load_recipe, train_model
+from vlm.train.hardware import peak_rate
 from vlm.train.ranks import run_on_ranks
 from vlm.train.trainer import Trainer
-from vlm.train.usage import FlopCounter, describe_usage, peak_rate
+from vlm.train.usage import FlopCounter, describe_usage
 
 
 def counted(job, world):

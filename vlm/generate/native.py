@@ -88,8 +88,7 @@ class NativeGenerator:
     @torch.no_grad()
     def step(self) -> list[Event]:
         try:
-            with torch.compiler.set_stance("force_eager"):  # blocks that were compiled for training know no cache
-                self._advance()
+            self._advance()
         except BaseException as error:
             # An interrupt too leaves pages half written, which no later request may find.
             failed, self._running = self._running, []

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from vlm.batch import Batch, Boundaries, Example, ImageSource
 from vlm.data.packing import Group, group_examples, pack, place
-from vlm.generate.graphs import Recorder, recorder_for
 from vlm.kernels.allocator import upload
+from vlm.kernels.graphs import Recorder, recorder_for
 from vlm.kernels.paged_attention import is_fused
 from vlm.models.feature_cache import FeatureCache
 from vlm.models.model import Model
@@ -123,7 +123,7 @@ class Runner:
 
     def _capture(self, size: int) -> _Graph:
         tokens = _columns([IDLE] * size).to(self.device)  # which touch only page 0 and seat 0
-        return _Graph(*self._recorder.record(lambda: self._step(tokens)), tokens)
+        return _Graph(*self._recorder.record(lambda: self._step(tokens), rehearses=True), tokens)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, torch.long, non_blocking=True)

@@ -82,7 +82,7 @@ class Trainable(nn.Module, ABC):
         frozen, self.trains_tower = {*parts, *(self.lora.parts if self.lora else ())}, False
         for name, each in declared(self).items():
             trains = not (each.is_buffer or each.spec.packs) and (
-                ".lora_" in name or (part_of(name) not in frozen and self._can_train(name))
+                is_adapter(name) or (part_of(name) not in frozen and self._can_train(name))
             )
             each.tensor.requires_grad_(trains)
             self.trains_tower |= trains and part_of(name) == "vision"
@@ -101,6 +101,10 @@ class Trainable(nn.Module, ABC):
 
 def part_of(name: str) -> str:
     return name.partition(".")[0]
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
 
 
 def adapt(linears: Iterable[tuple[str, Adaptable]], lora: Lora, has_tower: bool, is_whole: bool = True) -> None:

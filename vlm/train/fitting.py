@@ -9,7 +9,6 @@ from vlm.batch import Outlined
 from vlm.console import quiet
 from vlm.data.loader import Packing, plan_pairs
 from vlm.data.packing import group_examples, group_outlines, spread
-from vlm.models.config import ModelConfig
 from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
@@ -139,9 +138,7 @@ def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
         return plan.token_budget, layout.pp
     if train.learns_from == "prompts":
         return largest_batch(job, plan), 2
-    config, tokens, count, is_pairs = job.source.config, job.least_budget, 1, train.learns_from == "pairs"
-    repeats = config.has_tower or is_pairs
-    shares = train.share_prefix and repeats and isinstance(config, ModelConfig) and config.language.is_all_attention
+    shares, tokens, count, is_pairs = job.shares_prefixes, job.least_budget, 1, train.learns_from == "pairs"
     for number in range(1, min(STEPS_LOOKED_AT, job.steps) + 1):
         examples = job.dataset.step(number)
         outlines = examples.outlines() if isinstance(examples, Outlined) else None

@@ -1,5 +1,6 @@
 """What a rank's device can do, and how much memory its machine has."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,13 @@ import torch
 
 from vlm.parallel.world import device_name
 from vlm.weights.source import resolve_precision
+
+# Dense 16-bit TFLOP/s with sums in fp32, by the words in a GPU's name. The first that fits counts.
+PEAK_RATES = {
+    **{"GB200": 2500, "B200": 2250, "H200 NVL": 835, "G?H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989},
+    **{"A100": 312, "A40": 150, "A10": 125, "L40S": 362, "L40": 181, "L4": 121, "V100-SXM2": 125, "T4": 65},
+    **{"RTX A6000": 155, "RTX 5090$": 210, "RTX 4090$": 165, "RTX 3090$": 71, "MI300X": 1307},
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,14 @@ class Hardware:
         generation = torch.cuda.get_device_capability() if is_gpu else (0, 0)
         has_bf16 = resolve_precision("auto", device) == "bf16"
         return cls(device_name(device), is_gpu, has_bf16, generation >= (8, 9), generation >= (7, 0))
+
+
+def peak_rate(gpu: str, precision: str) -> float | None:
+    """In FLOP/s, if it is known."""
+    rate = next((rate for words, rate in PEAK_RATES.items() if re.search(rf"\b{words}\b", gpu)), None)
+    if rate is None or precision == "fp32" or re.search("MIG|Laptop", gpu):
+        return None
+    return rate * 1e12 * (2 if precision == "fp8" else 1)
 
 
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

@@ -21,7 +21,7 @@ from vlm.errors import InputError
 from vlm.evaluate.training import Scorer
 from vlm.files import read_json
 from vlm.models.compose import NOUNS, as_started, base_named
-from vlm.models.config import AnyConfig
+from vlm.models.config import AnyConfig, ModelConfig
 from vlm.models.families import FAMILIES
 from vlm.models.language import DECODERS
 from vlm.models.model import AnyModel, Model
@@ -80,6 +80,18 @@ class Job:
     def most_tokens(self) -> int:
         """In a step."""
         return self.least_budget * self.samples
+
+    @property
+    def has_prefixes(self) -> bool:
+        """Whether samples may begin alike, and that is to be computed once."""
+        train, config = self.recipe.train, self.source.config
+        repeats = config.has_tower or train.learns_from != "answers"
+        return train.share_prefix and repeats and isinstance(config, ModelConfig)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        config = self.source.config
+        return self.has_prefixes and isinstance(config, ModelConfig) and config.language.is_all_attention
 
     def share(self, tp: TensorParallel, ep: Group, cp: ContextParallel, stage: Stage | None) -> AnyModel:
         """The part of the model that a rank in these places computes with, on the meta device."""

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from vlm.console import log
 from vlm.errors import InputError
+from vlm.kernels.attention import LARGEST_HEAD
 from vlm.kernels.support import triton_lacks
-from vlm.models.model import AnyModel
-from vlm.parallel.world import World
-from vlm.train.fitting import MemoryPlan, choose
-from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, tokens_that_fit
-from vlm.train.hardware import host_memory
+from vlm.models.model import AnyModel, Model
+from vlm.models.trainable import is_adapter
+from vlm.parallel.world import World, device_name
+from vlm.train.compilation import compiles_blocks
+from vlm.train.fitting import MemoryPlan, choose, largest_batch
+from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, step_tokens, tokens_that_fit
+from vlm.train.hardware import host_memory, peak_rate
 from vlm.train.job import Job
+from vlm.train.pipeline import multiplications
 from vlm.train.search import fastest_fit
 from vlm.weights.source import PRECISIONS, resolve_precision
 
@@ -22,6 +26,9 @@ NEEDS_LESS = (
     "These need less: train.lora, train.optimizer_state=bf16, parallel.zero=3 with more ranks, parallel.tp, cp or ep, "
     "a lower data.max_length."
 )
+LAUNCH_SECONDS = 0.006  # that a slow host takes for the kernels of a block with adapters
+USUAL_RATE = 150e12  # FLOP/s, for a GPU that we do not know
+WITH_GRAPHS = 1.4  # on what grows with the tokens, since graphs lend their memory to nothing else
 
 
 def device_of(device: torch.device, ranks: int) -> Device:
@@ -54,6 +61,24 @@ def plan_memory(job: Job, model: AnyModel, world: World) -> MemoryPlan:
         device.kind == "cuda" and world.size > 1
     )
     raise InputError(f"This run does not fit in memory: it needs {sizes}. {_remedy(job, device)}{others}")
+
+
+def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> bool:
+    """Whether CUDA graphs can hold the decoder's blocks, have room, and spare the GPU a wait. It has no storage yet."""
+    recipe, blocks = job.recipe, model.decoder_blocks()
+    is_alone = world.size == 1 and recipe.parallel.engine == "torch" and not recipe.parallel.offload
+    if not (world.device.type == "cuda" and is_alone and isinstance(model, Model) and compiles_blocks(job, world)):
+        return False
+    decoder = model.config.language
+    is_plain = decoder.is_all_attention and decoder.head_width <= LARGEST_HEAD and not decoder.experts
+    trained = (name for name, each in model.language.blocks.named_parameters() if each.requires_grad)
+    # Rollouts would need the graphs' memory at every step.
+    if len(blocks) < 2 or not is_plain or not all(map(is_adapter, trained)) or recipe.train.objective == "grpo":
+        return False
+    device, tokens = device_of(world.device, 1), largest_batch(job, plan)
+    rate = peak_rate(device_name(world.device), recipe.train.precision) or USUAL_RATE
+    waits = 2 * multiplications(blocks[0]) * min(tokens, step_tokens(job)) / rate < LAUNCH_SECONDS
+    return waits and footprint(job, model, device).peak(tokens, plan.recompute, WITH_GRAPHS) <= device.capacity
 
 
 def require_room_for_start(weights: list[Tensor], world: World) -> None:

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from vlm.models.trainable import part_of
+from vlm.models.trainable import is_adapter, part_of
 from vlm.nn.experts import Experts, GroupedLinear
 from vlm.nn.parameters import Declared, declared, local
 from vlm.parallel.world import FSDP_DIMENSION, World
@@ -33,7 +33,7 @@ def parallelize(step_module: StepModule, recipe: Recipe, world: World) -> None:
             return False
         if each.tensor.requires_grad:
             # Alone, a layer casts its adapter for nothing. FSDP would spend more time on a block than a GPU does.
-            return world.size > 1 or layout.offload or ".lora_" not in name
+            return world.size > 1 or layout.offload or not is_adapter(name)
         if each.ep.size > 1:
             return layout.zero == 3 and (world.dp > layout.ep or layout.offload)
         # A frozen tower stays whole: with cached features, ranks do not run it in step with each other.

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, cast
 
 import torch
@@ -19,7 +20,6 @@ from vlm.errors import InputError, RunError
 from vlm.kernels.allocator import is_out_of_memory, tune_allocator
 from vlm.kernels.gemm import has_kernel, suits_fusing
 from vlm.kernels.support import forgo_triton, triton_lacks
-from vlm.models.config import ModelConfig
 from vlm.models.feature_cache import FeatureCache
 from vlm.models.language.mup import shrink_readouts
 from vlm.models.model import AnyModel, Model
@@ -27,6 +27,7 @@ from vlm.models.processors import collator_for
 from vlm.models.stock.batches import StockCollator
 from vlm.models.stock.model import StockModel
 from vlm.models.stock.probe import NotFiniteError, Probe
+from vlm.models.trainable import is_adapter
 from vlm.nn.balance import Balance, balance_figures
 from vlm.nn.block import Block
 from vlm.nn.embedding import Embedding
@@ -42,13 +43,14 @@ from vlm.recipe.schema import TrainSection
 from vlm.train.calibration import calibrated_projector
 from vlm.train.compilation import compile_blocks, compiles_blocks, start_compile_workers
 from vlm.train.engine import TorchEngine, start_engine
-from vlm.train.fitting import MemoryPlan
+from vlm.train.fitting import MemoryPlan, largest_batch
 from vlm.train.footprint import feature_cache_bytes
 from vlm.train.job import Job, outline
 from vlm.train.loss_scale import LossScale, OutOfRange
-from vlm.train.memory import NEEDS_LESS, plan_memory, require_room_for_start, shrink
+from vlm.train.memory import NEEDS_LESS, plan_memory, require_room_for_start, shrink, suits_replay
 from vlm.train.optimizer import AdamW
 from vlm.train.pipeline import plan_stages, tower_cost
+from vlm.train.replay import Replay
 from vlm.train.sharding import compute_dtype
 from vlm.weights.source import ModelSource
 
@@ -147,11 +149,13 @@ class Trainer:
         Its modules are its own, so that training's mode, hooks and compiled graphs stay untouched.
         """
         model = self.job.source.new_model(self.job.recipe.train.lora)
+        if self.replay is not None:
+            self.replay.release()
         with self.engine.gathered():
             training = declared(self.model)
             for name, each in declared(model).items():
                 tensor = training[name].tensor.detach()
-                each.replace(tensor.to(self._dtype) if ".lora_" in name else tensor)
+                each.replace(tensor.to(self._dtype) if is_adapter(name) else tensor)
             if isinstance(model, StockModel) and isinstance(self.model, StockModel):
                 model.stored_buffers = self.model.stored_buffers
             if shares_features and isinstance(self.model, Model) and (cache := self.model.feature_cache):
@@ -175,6 +179,11 @@ class Trainer:
             try:
                 return self.engine.backward(step)
             except (RuntimeError, MemoryError) as error:
+                if self.replay is not None:
+                    log.warning(f"The run goes on without CUDA graphs: {shorten(str(error), 200)}")
+                    cast(TorchEngine, self.engine).discard_step()
+                    self._set_replay(None)
+                    continue
                 if not is_out_of_memory(error):
                     raise
                 plan = shrink(self.plan, max(len(batch.ids) for batch in step.batches), self.job)
@@ -194,11 +203,19 @@ class Trainer:
         self.model = share_of_model(job, self.world)
         _set_balance(self.model, job.source, job.recipe.train, self.world.device)
         self.plan = plan or plan_memory(job, self.model, self.world)
+        self._replays = suits_replay(job, self.model, self.plan, self.world)
         self._choose_fast_paths(job)
+
+    def _set_replay(self, replay: Replay | None) -> None:
+        self.replay = replay
+        if isinstance(self.model, Model):
+            self.model.language.replay = replay
 
     def _start_engine(self, job: Job) -> None:
         self._dtype = compute_dtype(job.recipe)
         self.engine = start_engine(self.model, partial(fill, job.source, self.projector_start), job.recipe, self.world)
+        most_tokens = GPU_TOKEN_MULTIPLE * math.ceil(largest_batch(job, self.plan) / GPU_TOKEN_MULTIPLE)
+        self._set_replay(Replay(self.model.decoder_blocks()[:-1], most_tokens) if self._replays else None)
         if not isinstance(self.model, StockModel):
             return
         with suppress(NotFiniteError) if self.engine.loss_scale else nullcontext():
@@ -216,7 +233,7 @@ class Trainer:
         )
         recipe = self.job.recipe
         job = replace(self.job, recipe=recipe.replace(train=recipe.train.replace(precision="fp32")))
-        del self.engine, self.model
+        del self.engine, self.model, self.replay
         gc.collect()
         self._plan_model(job, plan)
         self.loader.change_packing(token_budget=self.plan.token_budget)
@@ -272,12 +289,9 @@ class Trainer:
             model.feature_cache = FeatureCache(capacity)
 
     def _packing(self) -> Packing:
-        recipe, config, world = self.job.recipe, self.job.source.config, self.world
-        repeats = config.has_tower or recipe.train.learns_from != "answers"
-        share_prefix = recipe.train.share_prefix and isinstance(config, ModelConfig) and repeats
-        if share_prefix and isinstance(config, ModelConfig) and not config.language.is_all_attention:
+        recipe, share_prefix, world = self.job.recipe, self.job.shares_prefixes, self.world
+        if self.job.has_prefixes and not share_prefix:
             warn_once("This decoder's mixers cannot continue a shared prefix, so each sample computes its own.")
-            share_prefix = False
         on_gpu = world.device.type == "cuda"
         multiple = math.lcm(GPU_TOKEN_MULTIPLE if on_gpu else 1, world.tp.size if world.tp.sequence else 1)
         stages, cp = recipe.parallel.pp, world.cp.size

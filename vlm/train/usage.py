@@ -1,7 +1,6 @@
 """How much of its device a run uses: the memory, and the share of a GPU's peak rate."""
 
 import math
-import re
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,14 +17,8 @@ from vlm.nn.experts import active_share
 from vlm.nn.parameters import Declared, declared
 from vlm.parallel.tensor import TensorParallel
 from vlm.parallel.world import device_name
+from vlm.train.hardware import peak_rate
 from vlm.train.trainer import Trainer
-
-# Dense 16-bit TFLOP/s with sums in fp32, by the words in a GPU's name. The first that fits counts.
-PEAK_RATES = {
-    **{"GB200": 2500, "B200": 2250, "H200 NVL": 835, "G?H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989},
-    **{"A100": 312, "A40": 150, "A10": 125, "L40S": 362, "L40": 181, "L4": 121, "V100-SXM2": 125, "T4": 65},
-    **{"RTX A6000": 155, "RTX 5090$": 210, "RTX 4090$": 165, "RTX 3090$": 71, "MI300X": 1307},
-}
 
 
 class Usage:
@@ -49,21 +42,28 @@ class Usage:
 class FlopCounter:
     """Counts the products with weights that this rank's blocks and head compute in a step.
 
-    Blocks are watched, so what a shared prefix or a cached image saves is not counted, nor is recomputation.
+    What a shared prefix or a cached image saves is not counted, nor is recomputation.
     """
 
     def __init__(self, model: AnyModel, tp: TensorParallel) -> None:
-        self.flops, decoder = 0.0, model.config.language
-        weights, blocks = declared(model), model.decoder_blocks()
-        towers = model.skeleton.tower_blocks if isinstance(model, StockModel) else set(model.blocks()) - set(blocks)
-        for block in (*blocks, *towers):
+        self.flops, decoder, blocks = 0.0, model.config.language, model.decoder_blocks()
+        weights = declared(model).values()
+
+        def sizes(block: nn.Module) -> tuple[float, float]:
+            """Of all its matrices, and of those that train."""
             layers = set(block.modules())
-            matrices = [each for each in weights.values() if each.layer in layers and _is_matrix(each)]
-            # Under sequence parallelism a block is given a share of the tokens, and computes on them all.
-            rows = tp.size if tp.sequence and block in blocks else 1
-            sizes = [(rows * _size(each, model, tp), each.tensor.requires_grad) for each in matrices]
-            count = partial(self._count, sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
-            block.register_forward_pre_hook(count, with_kwargs=True)
+            own = [
+                (_size(each, model, tp), each.tensor) for each in weights if each.layer in layers and _is_matrix(each)
+            ]
+            return sum(size for size, _ in own), sum(size for size, tensor in own if tensor.requires_grad)
+
+        if isinstance(model, StockModel):
+            watched, self._token = {*blocks, *model.skeleton.tower_blocks}, 0.0
+        else:  # a replayed block runs no hook, but each of our decoder's takes every token
+            watched = set(model.blocks()) - set(blocks)
+            self._token = sum(4 * size + 2 * trained for size, trained in map(sizes, blocks)) / model.language.cp.size
+        for block in watched:
+            block.register_forward_pre_hook(partial(self._count, *sizes(block)), with_kwargs=True)
         self._head = 0.0
         if model.stage.last:
             head = model.head if isinstance(model, StockModel) else model.language.output
@@ -71,7 +71,7 @@ class FlopCounter:
             self._head = 2 * (2 + head.weight.requires_grad) * decoder.vocabulary * decoder.width / ranks
 
     def start(self, step: Step) -> None:
-        self.flops = self._head * sum(len(batch.rows) for batch in step.batches)
+        self.flops = sum(self._token * len(batch.ids) + self._head * len(batch.rows) for batch in step.batches)
 
     def _count(self, size: float, trained: float, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
@@ -90,14 +90,6 @@ def _size(matrix: Declared, model: AnyModel, tp: TensorParallel) -> float:
     is_experts = chosen and len(shape) == 3 and shape[1] > 1
     size = chosen * math.prod(shape[1:]) if is_experts else matrix.spec.count * active_share(matrix.layer)
     return size / (1 if matrix.spec.split is None else tp.size)
-
-
-def peak_rate(gpu: str, precision: str) -> float | None:
-    """In FLOP/s, if it is known."""
-    rate = next((rate for words, rate in PEAK_RATES.items() if re.search(rf"\b{words}\b", gpu)), None)
-    if rate is None or precision == "fp32" or re.search("MIG|Laptop", gpu):
-        return None
-    return rate * 1e12 * (2 if precision == "fp8" else 1)
 
 
 def describe_usage(device: torch.device, precision: str, flops_per_second: float) -> str:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from vlm.errors import RunError
 from vlm.files import sync, write_json
 from vlm.models.processors import save_processor
-from vlm.models.trainable import part_of
+from vlm.models.trainable import is_adapter, part_of
 from vlm.nn.parameters import Shard
 from vlm.recipe.schema import Lora
 from vlm.weights.base_files import write_files
@@ -77,7 +77,7 @@ class CheckpointWriter:
             lora=lora,
             origin=source.origin,
             conventions=source.conventions,
-            trained_parts=sorted({part_of(name) for name in shapes if ".lora_" not in name}),
+            trained_parts=sorted({part_of(name) for name in shapes if not is_adapter(name)}),
             shapes=shapes,
             quantize=source.quantize,
         )

@@ -61,6 +61,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self.tp, self.stage = config, tp, stage
         self.cp = WHOLE
+        self.replay: Callable[..., Tensor] | None = None  # in training, runs all blocks but the last as CUDA graphs
         self.residual = Residual(tp, *residual_gains(config), config.residual_in_fp32)
         init = normal(config.init_std)
         if stage.first or (stage.last and config.tied):
@@ -104,9 +105,6 @@ class Decoder(nn.Module):
             if config.positions == "learned":
                 x = x + self.tp.sum(self.position_embedding(in_sample))
             x = self.residual.start(x)
-        x, *additions = (
-            [each.contiguous() for each in x.split(config.width, dim=1)] if x.shape[1] > config.width else [x]
-        )
 
         angles, positions = None, in_sample if positions is None else positions
         if config.positions == "rope" and config.has_attention:
@@ -114,20 +112,38 @@ class Decoder(nn.Module):
         context = Context(boundaries, angles, cache, self.cp)
 
         # The last block can drop the other rows right after mixing, unless they are spread over the ranks.
-        drops_rows = None if self.tp.sequence else str(config.layers - 1)
-        for index, block in self.blocks.items():
-            x = block(x, context, rows if index == drops_rows else None)
+        indexes, kept = list(self.blocks), None if self.tp.sequence else rows
+        if self.replay is not None and torch.is_grad_enabled():
+            x, indexes = self.replay(partial(self._through, indexes[:-1]), x, context), indexes[-1:]
+        x = self._through(indexes, x, context, rows, kept, routings)
+        if not self.stage.last:
+            return x
+        x = self.tp.enter(self.norm(x))
+        return x if kept is not None and self.blocks else x.index_select(0, rows)
+
+    def _through(
+        self,
+        indexes: list[str],
+        x: Tensor,
+        context: Context,
+        rows: Tensor | None = None,
+        kept: Tensor | None = None,
+        routings: dict[int, Routing] | None = None,
+    ) -> Tensor:
+        """These blocks in turn. The decoder's last one gives only the `kept` rows."""
+        width = self.config.width
+        x, *additions = [each.contiguous() for each in x.split(width, dim=1)] if x.shape[1] > width else [x]
+        for index in indexes:
+            is_last = int(index) == self.config.layers - 1
+            own = kept if is_last else None
+            x = (block := self.blocks[index])(x, context, own)
             if isinstance(block, SparseBlock):
                 x, *routing = x
                 if routings is not None:
-                    at_rows = routing if index == drops_rows else (each.index_select(0, rows) for each in routing)
-                    routings[int(index)] = Routing(*at_rows)
+                    routings[int(index)] = Routing(*(_at(rows if own is None else None, each) for each in routing))
             if additions:
-                x = x + (additions.pop(0).index_select(0, rows) if index == drops_rows else additions.pop(0))
-        if not self.stage.last:
-            return torch.cat([x, *additions], dim=1) if additions else x
-        x = self.tp.enter(self.norm(x))
-        return x if drops_rows and self.blocks else x.index_select(0, rows)
+                x, additions = x + _at(own, additions[0]), [] if is_last else additions[1:]
+        return torch.cat([x, *additions], dim=1) if additions else x
 
     def _block(self, index: int) -> Block:
         mixer = MIXERS[self.config.mixers[index]](self.config, index, self.tp)
@@ -153,3 +169,7 @@ class Decoder(nn.Module):
         config = self.config
         gain = config.norm_multiplier(block)
         return Norm(config.norm, config.width, config.norm_eps, self.tp, centred=config.centred_gains, multiplier=gain)
+
+
+def _at(rows: Tensor | None, x: Tensor) -> Tensor:
+    return x if rows is None else x.index_select(0, rows)

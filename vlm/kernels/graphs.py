@@ -1,14 +1,16 @@
-"""Records CUDA graphs at little cost, since a run that learns from rewards needs new ones at each of its steps.
+"""Records CUDA graphs at little cost, since training needs new ones while it runs.
 
-`torch.cuda.graph` would first hand all cached memory back to the driver, from which training then has to fetch it.
+`torch.cuda.graph` would wait for the device, and hand all cached memory back to the driver.
 """
 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+
+T = TypeVar("T")
 
 SPARE_BYTES = 4 << 30  # of the driver's; while a graph is recorded, the allocator cannot free its cache for more
 
@@ -20,13 +22,14 @@ class Recorder:
         self._stream = torch.cuda.Stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None  # a pool lives as long as one of its graphs
 
-    def record(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        """`work` also runs once, which compiles its kernels."""
+    def record(self, work: Callable[[], T], rehearses: bool = False) -> tuple[torch.cuda.CUDAGraph, T]:
+        """If it `rehearses`, the work first runs once, which compiles its kernels."""
         graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(usual)
         try:
             with torch.cuda.stream(self._stream):
-                work()
+                if rehearses:
+                    work()
                 if torch.cuda.mem_get_info(self._stream.device)[0] < SPARE_BYTES:
                     torch.cuda.empty_cache()
                 graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
