@@ -31,6 +31,7 @@ CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a b
             "grouped:bfloat16",
             "thin:1:0",
             "sampling",
+            "low_rank:32",
             "delta:128",
         ],
     ),

@@ -22,6 +22,7 @@ from vlm.kernels.float8 import fused as float8_kernels
 from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.grouped import fused as grouped_kernels
 from vlm.kernels.loss import fused as loss_kernels
+from vlm.kernels.low_rank import _in_parts
 from vlm.kernels.norm import fused as norm_kernels
 from vlm.kernels.paged_attention import Turn
 from vlm.kernels.paged_attention import fused as paged_kernels
@@ -96,6 +97,10 @@ def loss():
 def norm(width):
     x = empty(int(width))
     norm_kernels.gradients(x, x[0], x, x, 1e-5, x, x.float())
+
+
+def low_rank(rank):
+    _in_parts(empty(TOKENS), empty(int(rank)), empty(int(rank)))
 
 
 def rope():

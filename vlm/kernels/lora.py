@@ -10,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vlm.kernels.float8.casts import GRADIENTS, VALUES, Scaled, quantize
+from vlm.kernels.float8.casts import GRADIENTS, VALUES, Scaled, quantize, with_epilogue
 from vlm.kernels.four_bit import Kind, dequantize_for
 from vlm.kernels.gemm import fused_gemm
+from vlm.kernels.low_rank import low_rank_gradients
 
 Form = Literal["plain", "float8"] | Kind  # in which the frozen weights take part
 
@@ -101,14 +102,12 @@ def _swiglu(form: Form, stream: Tensor, x: Tensor, layers: Sequence[Adapted]) ->
 
 def _adapter_gradients(
     x: Tensor, low: Tensor, layers: Sequence[Adapted], grads: Sequence[Tensor]
-) -> tuple[list[Tensor], list[Tensor | None]]:
+) -> tuple[Sequence[Tensor], list[Tensor | None]]:
     """Of each layer's part of `low`, and of its three tensors. x is read once for all."""
-    for_lows = [grad @ layer.b for grad, layer in zip(grads, layers, strict=True)]
+    each = zip(grads, _by_layer(low, layers), (layer.b for layer in layers), strict=True)
+    for_lows, for_b = zip(*[low_rank_gradients(*own) for own in each], strict=True)
     for_a = (torch.cat(for_lows, 1).T @ x).split([layer.a.shape[0] for layer in layers])
-    for_layers: list[Tensor | None] = []
-    for grad, own, for_own_a in zip(grads, _by_layer(low, layers), for_a, strict=True):
-        for_layers += [None, for_own_a, grad.T @ own]
-    return for_lows, for_layers
+    return for_lows, [each for factors in zip(for_a, for_b, strict=True) for each in (None, *factors)]
 
 
 def _input_gradient(
@@ -144,11 +143,7 @@ def _product(
     if not isinstance(a, Scaled):
         results = fused_gemm(epilogue, a, b, reads, None, [low, *factors])
         return results, [None] * len(results)
-    scales = [a.scale * each.scale for each in b]
-    low_rank = [low, *(factor / scale for factor, scale in zip(factors, scales, strict=True))]
-    *results, largest = fused_gemm(
-        epilogue, a.values, [each.values for each in b], reads, torch.stack(scales), low_rank
-    )
+    *results, largest = with_epilogue(epilogue, a, b, reads, [low, *factors])
     return results, list(largest.unbind())
 
 

@@ -51,10 +51,13 @@ def add_product(total: Tensor, a: Scaled, b: Scaled) -> Tensor:
     return with_epilogue("add", a, [b], [total])[0]
 
 
-def with_epilogue(epilogue: str, a: Scaled, b: list[Scaled], reads: list[Tensor]) -> list[Tensor]:
-    """As `fused_gemm`."""
-    scales = torch.stack([a.scale * each.scale for each in b])
-    return fused_gemm(epilogue, a.values, [each.values for each in b], reads, scales)
+def with_epilogue(
+    epilogue: str, a: Scaled, b: list[Scaled], reads: list[Tensor], low_rank: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """As `fused_gemm`, but that no scale applies to the `low_rank` terms."""
+    scales = [a.scale * each.scale for each in b]
+    low_rank = [*low_rank[:1], *(factor / scale for factor, scale in zip(low_rank[1:], scales, strict=False))]
+    return fused_gemm(epilogue, a.values, [each.values for each in b], reads, torch.stack(scales), low_rank)
 
 
 # A block casts a dozen times, and `custom_op`'s checks would leave the GPU waiting for the host.
