@@ -31,7 +31,7 @@ from vlm.parallel.world import World
 from vlm.recipe.schema import Recipe
 from vlm.tools.plan import A_RECENT_GPU
 from vlm.train.fitting import footprints, plan_for
-from vlm.train.footprint import GIB, step_tokens
+from vlm.train.footprint import GIB
 from vlm.train.job import prepare
 from vlm.train.traffic import Load, traffic
 from vlm.train.trainer import Trainer
@@ -171,7 +171,7 @@ def traced_and_planned(recipe: Recipe, stage: int = 0) -> tuple[Figures, Figures
     """Of the first rank of a stage, with one sample in a micro-batch."""
     settings = ["data.workers=0", f"train.token_budget={recipe.data.max_length}"]
     job = prepare(load_recipe(recipe, settings), hardware=[A_RECENT_GPU])
-    layout, tokens, tracer = job.recipe.parallel, step_tokens(job), Tracer()
+    layout, tokens, tracer = job.recipe.parallel, job.step_tokens, Tracer()
     plan = plan_for(job, stages := footprints(job, GPU, tokens), GPU)
     load = Load.of(layout, tokens, job.samples, plan.token_budget, plan.recompute)
     planned = Figures(stages[stage].peak(plan.token_budget, plan.recompute), traffic(stages[stage], load))

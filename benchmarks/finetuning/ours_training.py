@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +18,8 @@ from benchmarks.profiling import profiled
 from benchmarks.results import Result
 from vlm import cli, plan_training
 from vlm.data.loader import Step
+from vlm.train.compilation import is_worth_compiling
+from vlm.train.job import Job
 from vlm.train.reporter import Moment
 from vlm.train.trainer import Trainer
 
@@ -40,10 +41,10 @@ class Stopwatch:
         self.tokens: list[int] = []
         self.result: Result = {}
 
-    @cached_property
-    def planned_gib(self) -> float:
+    def _plan(self, job: Job) -> float:
         """For the steps that are run. One of the file's spare steps may have fuller micro-batches."""
-        return plan_training(self.recipe, ["train.compile=true", *self.overrides, f"train.steps={self.last}"]).peak_gib
+        as_the_run = f"train.compile={is_worth_compiling(job)}"
+        return plan_training(self.recipe, [as_the_run, *self.overrides, f"train.steps={self.last}"]).peak_gib
 
     def train(self, trainer: Trainer, number: int, step: Step) -> Tensor:
         if number == 1:
@@ -51,6 +52,7 @@ class Stopwatch:
             results = self._rehearse(trainer) if self.trial.wait_for_turn else self._step(trainer, number, step)
             card.synchronize()
             self.result |= self.trial.first_step()
+            self.planned_gib = self._plan(trainer.job)
             print(f"`vlm plan` expects a peak of {self.planned_gib} GiB.")
             card.take_turn(self.trial)
             if self.trial.wait_for_turn:  # only now, since steps prepared while waiting would hide a slow loader
@@ -79,6 +81,8 @@ class Stopwatch:
         results = self._step(trainer, 1, replace(step, batches=step.batches[:2]))
         if trainer.plan != self.first_plan:
             raise RuntimeError("It ran out of memory in rehearsal, so its steps would not be the planned ones.")
+        if trainer.replay:
+            trainer.replay.release()
         return results
 
     def _count(self, step: Step) -> int:
@@ -97,6 +101,7 @@ class Stopwatch:
             "device": card.name(),
             "trained": sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad),
             **vars(trainer.plan),
+            "cuda_graphs": trainer.replay is not None,
             **({} if trainer.plan == self.first_plan else {"ran_out_of_memory": True}),
             "seconds": [round(end.seconds_since(start), 3) for start, end in pairwise(self.ends)],  # from step 2
             "tokens": self.tokens[1:],

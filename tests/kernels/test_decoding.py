@@ -47,9 +47,7 @@ def test_thin_products_are_linear_layers(device, dtype, rows, inputs, widths, ra
     maps, up = [*map(layer, widths)], layer(widths[0])
     expected = [applied(x, each) for each in maps]
     expected += [stream + expected[0], F.silu(expected[0]) * applied(x, up)]
-    expected.append(F.rms_norm(x.double(), (inputs,), x[0].double(), 0.1))
     got = *thin.side_by_side(x, *maps), thin.onto(stream, x, maps[0]), thin.swiglu(x, maps[0], up)
-    got += (thin.rms_norm(x, x[0], 0.1),)
     assert max(map(relative_error, got, expected)) < (1e-5 if dtype == torch.float32 else 1e-2)
 
 

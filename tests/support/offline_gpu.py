@@ -64,7 +64,7 @@ def thin(rows, rank, dtype="bfloat16"):
     )
     layer = Map(weight, weight[0], a, b, 2.0) if int(rank) else Map(weight)
     thin_kernels.side_by_side(x, layer, layer, layer)
-    thin_kernels.swiglu(thin_kernels.rms_norm(x, x[0], 1e-6), layer, layer)
+    thin_kernels.swiglu(x, layer, layer)
     thin_kernels.onto(x, x, Map(*(each[:2048] if torch.is_tensor(each) else each for each in layer)))
 
 
@@ -96,6 +96,7 @@ def loss():
 
 def norm(width):
     x = empty(int(width))
+    norm_kernels.normalize(x, x[0], x[0], 1e-5)
     norm_kernels.gradients(x, x[0], x, x, 1e-5, x, x.float())
 
 

@@ -36,6 +36,8 @@ CASES = {  # the kind of recipe, its settings, and how far a gradient may be off
     "fused fp8": ("llama", [FUSED, "train.precision=fp8"], 0.2),
     "fused fp8, frozen": ("vlm", [FUSED, "train.precision=fp8", "train.freeze=[vision, language]"], 0.2),
     "fused lora": ("vlm", [FUSED, "train.lora={rank: 16}"], 0.03),
+    "fused, not compiled": ("llama", [FUSED, "train.compile=null"], 0.03),
+    "fused lora, not compiled": ("vlm", [FUSED, "train.lora={rank: 16}", "train.compile=null"], 0.03),
     "fused lora, recomputed": ("llama", [FUSED, "train.lora={rank: 4}", "train.recompute=true"], 0.03),
     "fused lora, fp8": ("llama", [FUSED, "train.lora={rank: 16}", "train.precision=fp8"], 0.2),
     "gpt2": ("gpt2", ["model.language=gpt2-tiny"], 0.03),
@@ -96,10 +98,14 @@ def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
         assert torch.stack(results).isfinite().all()
 
 
-@pytest.mark.parametrize("case", ["lora", "fused lora", "fused lora, fp8", "fused fp8, frozen"])
-def test_replayed_steps_match_those_that_are_launched(tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "compiles"), [("lora", True), ("lora", False), ("fused lora", False), ("fused fp8, frozen", True)]
+)
+def test_replayed_steps_match_those_that_are_launched(tmp_path, case, compiles):
     kind, settings, tolerance = CASES[case]
-    job = compiled(tmp_path, kind, [*settings, "train.batch_size=64", "train.token_budget=1024"])
+    job = compiled(
+        tmp_path, kind, [*settings, f"train.compile={compiles}", "train.token_budget=1024", "train.batch_size=14"]
+    )
     with joined(job.recipe.parallel) as world, closing((trainer := Trainer(job, world)).loader):
         replay = trainer.replay
         for weight in trainer.trained_weights():
@@ -112,8 +118,8 @@ def test_replayed_steps_match_those_that_are_launched(tmp_path, case):
             trainer.engine.discard_step()
             return found
 
-        for number, samples in enumerate([64, 3, 64, 9, 2, 64, 9], 1):
-            step = trainer.loader.pack(list(job.dataset.step(number))[:samples])
+        for number, samples in enumerate([14, 3, 14, 9, 2, 14, 9], 1):
+            step = trainer.loader.pack(list(job.dataset.step(number))[:samples] * (number % 3 + 1))
             assert_same_tensors(gradients(step, replay), gradients(step, None), tolerance)
             if number == 5:
                 replay.release()

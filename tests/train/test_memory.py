@@ -163,7 +163,7 @@ def test_a_control_groups_limit_is_the_hosts_memory(tmp_path, monkeypatch, membe
 
 @pytest.mark.parametrize(
     ("train", "expected"),
-    [({}, False), ({"compile": True}, True), ({"steps": 50}, True), ({"batch_size": 512}, True)],
+    [({}, False), ({"compile": True}, True), ({"steps": 200}, True), ({"batch_size": 512}, True)],
     ids=["short", "asked for", "many steps", "large steps"],
 )
 def test_a_gpu_compiles_unless_the_run_is_too_short(train, expected):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch._functorch.config
@@ -25,6 +26,7 @@ from vlm.nn.balance import Balance
 from vlm.nn.block import Block
 from vlm.nn.cache import Prefill, Step
 from vlm.nn.experts import Experts, Routing, SparseBlock
+from vlm.nn.fusion import is_all_fused
 from vlm.nn.parameters import Spec, declared
 from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
@@ -103,6 +105,13 @@ class Model(Trainable):
     def set_recomputation(self, recompute: bool) -> None:
         for block in self.blocks():
             block.recompute = recompute and (self.trains_tower or isinstance(block, Block))  # type: ignore[assignment]
+
+    @property
+    def is_all_fused(self) -> bool:
+        return all(
+            each.is_all_fused if isinstance(each, TowerBlock) else is_all_fused(cast(Block, each))
+            for each in self.blocks()
+        )
 
     def compile_blocks(self, compiler: Callable[..., Forward]) -> None:
         for block in self.blocks():

@@ -11,7 +11,6 @@ from vlm.kernels.thin import MOST_PLAIN_ROWS, MOST_RANK, MOST_ROWS, Map
 from vlm.nn.block import Block, Residual
 from vlm.nn.linear import Linear, side_by_side
 from vlm.nn.mlp import SwiGLU
-from vlm.nn.norm import Norm
 
 
 def thin_side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
@@ -24,13 +23,6 @@ def thin_side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
 
 
 class ThinResidual(Residual):
-    def fork(self, stream: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        if not (norm.is_plain_rms and use_triton("decoding", stream.device, stream.dtype)):
-            return super().fork(stream, norm)
-        from vlm.kernels.thin import fused
-
-        return stream, fused.rms_norm(stream, norm.weight, norm.eps)
-
     def join(self, stream: Tensor, layer: Any, x: Tensor) -> Tensor:
         is_swiglu = type(layer) is SwiGLU
         last = _maps(x, layer.down_proj if is_swiglu else layer)

@@ -10,6 +10,7 @@ from vlm.kernels.fused_layers import project_onto, swiglu_onto
 from vlm.kernels.gemm import ALIGNMENT, suits_fusing
 from vlm.kernels.lora import adapted_project, adapted_swiglu_onto
 from vlm.kernels.norm import fork
+from vlm.nn.attention import Attention
 from vlm.nn.block import Block, Residual
 from vlm.nn.linear import Linear
 from vlm.nn.mlp import SwiGLU
@@ -85,6 +86,20 @@ def fuse(block: Block) -> None:
     block.around_mixer = _fused(block.mixer.o_proj)
     if block.mlp is not None:
         block.around_mlp = _fused(block.mlp)
+
+
+def is_all_fused(block: Block) -> bool:
+    """Whether it is left with no pass over its tokens that a compiler could spare."""
+    mixer, layers = block.mixer, list(block.modules())
+    return (
+        type(mixer) is Attention
+        and not (mixer.gated or block.recompute)
+        and all(isinstance(each, Fused) for each in (block.around_mixer, block.around_mlp))
+        and all(each.is_plain_rms for each in layers if isinstance(each, Norm))
+        and not any(
+            each.float8 or (each.is_adapted and not each.fuses_adapter) for each in layers if isinstance(each, Linear)
+        )
+    )
 
 
 def _fused(layer: nn.Module) -> Residual:

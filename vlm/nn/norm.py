@@ -3,9 +3,9 @@
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from vlm.kernels.norm import normalize
 from vlm.nn.parameters import Layer, Spec, local, ones, zeros
 from vlm.parallel.tensor import ALONE, TensorParallel
 
@@ -52,11 +52,8 @@ class Norm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.gain
-        x = x.to(gain.dtype)
-        if self.kind == "rms":
-            return F.rms_norm(x, gain.shape, gain, self.eps).to(self.weight.dtype)
-        bias = self._replicated(self.bias).to(gain.dtype)
-        return F.layer_norm(x, gain.shape, gain, bias, self.eps).to(self.weight.dtype)
+        bias = None if self.kind == "rms" else self._replicated(self.bias).to(gain.dtype)
+        return normalize(x.to(gain.dtype), gain, bias, self.eps).to(self.weight.dtype)
 
     def _replicated(self, parameter: Tensor) -> Tensor:
         return (self.tp.fan_out if self.per_head else self.tp.on_stream)(local(parameter))

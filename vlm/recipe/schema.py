@@ -361,7 +361,7 @@ class TrainSection(Section):
     recompute: bool | None = None
     """Whether blocks run again in backward to save memory. Default: when needed."""
     compile: bool | None = None
-    """Whether blocks are compiled. Default: on a GPU, unless the run would end sooner than the compiler."""
+    """Whether blocks are compiled. Default: on a GPU, unless the run is short or they are all fused already."""
     feature_cache_gib: NonNegativeFloat = 2.0
     """The most memory on each rank for a frozen tower's features."""
     valid_every: PositiveInt | None = None

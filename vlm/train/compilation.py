@@ -17,17 +17,17 @@ from vlm.train.job import Job, outline
 MOST_GRAPHS = 64
 # Inductor would otherwise choose a norm's backward kernel by the number of tokens, and compile again when it changes.
 INDUCTOR_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
-# A run below both ends within the 15 to 30 s that compiling takes, even at 50 TFLOP/s.
-FEW_STEPS, FEW_OPERATIONS = 50, 1e15
+# Below both, a run gains less than the 15 to 30 s that compiling takes, even at 50 TFLOP/s or on a slow host.
+FEW_STEPS, FEW_OPERATIONS = 200, 1e15
 
 
 def is_worth_compiling(job: Job) -> bool:
-    """On a GPU. The operations are an upper bound: every sample at the longest, and every weight trained."""
+    """On a GPU. The operations are counted as if every weight trained."""
     train = job.recipe.train
     if train.compile is not None or job.steps >= FEW_STEPS:
         return train.compile is not False
-    weights = sum(outline(train, job.source).count_parameters().values())
-    return 6 * weights * job.steps * job.most_tokens >= FEW_OPERATIONS
+    few_tokens = FEW_OPERATIONS / (6 * sum(outline(train, job.source).count_parameters().values()) * job.steps)
+    return job.most_tokens >= few_tokens and job.step_tokens >= few_tokens  # the first is quicker to find
 
 
 def compiles_blocks(job: Job, world: World) -> bool:

@@ -13,7 +13,7 @@ from vlm.parallel.context import ContextParallel
 from vlm.parallel.group import Group
 from vlm.parallel.tensor import TensorParallel
 from vlm.recipe.load import load_recipe
-from vlm.train.footprint import MARGIN, Device, Footprint, copied_for_answers, footprint, step_tokens, tokens_that_fit
+from vlm.train.footprint import MARGIN, Device, Footprint, copied_for_answers, footprint, tokens_that_fit
 from vlm.train.job import Job, describe_start, setting_checks
 from vlm.train.pipeline import plan_stages
 from vlm.train.traffic import Load, traffic
@@ -115,7 +115,7 @@ def fit(job: Job, device: Device, overrides: Sequence[str] = ()) -> Fit:
     """What training would decide with these overrides. Raises InputError if it would refuse them."""
     job = changed(job, overrides)
     layout = job.recipe.parallel
-    in_a_step = step_tokens(job) if layout.ranks > 1 else None
+    in_a_step = job.step_tokens if layout.ranks > 1 else None
     stages = footprints(job, device, in_a_step)
     plan = plan_for(job, stages, device)
     fits = needed(job, stages, plan, copied_for_answers(job) if job.recipe.eval else 0) <= device.capacity

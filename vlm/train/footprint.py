@@ -119,7 +119,7 @@ def tokens_that_fit(stages: list[Footprint], capacity: float, recompute: bool) -
 
 
 def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = None) -> Footprint:
-    """For a rank's share of the model, before it has storage. `tokens` is `step_tokens`, if that is at hand."""
+    """For a rank's share of the model, before it has storage. `tokens` is `job.step_tokens`, if that is at hand."""
     train, layout, decoder = job.recipe.train, job.recipe.parallel, job.source.config.language
     size, in_float8 = compute_dtype(job.recipe).itemsize, train.precision == "fp8"
     is_compiled = device.has_triton and is_worth_compiling(job)
@@ -146,16 +146,8 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
         head=(trains_tables * 2 * size + in_float8) * columns * decoder.width * (model.stage.first or model.stage.last),
         has_rollouts=train.objective == "grpo",
         stream=_stream_bytes(job, model),
-        pipelined=min(UNEVENNESS * (tokens or step_tokens(job)), job.most_tokens) if layout.pp > 1 else 0,
+        pipelined=min(UNEVENNESS * (tokens or job.step_tokens), job.most_tokens) if layout.pp > 1 else 0,
     )
-
-
-def step_tokens(job: Job) -> int:
-    """In the first step of the data, or of the stage of it that has most. Answers yet to be written count in full."""
-    if job.recipe.train.objective == "grpo":
-        return job.most_tokens
-    starts = (1, *(stage.start for stage in job.recipe.data.stages if stage.start <= job.steps))
-    return max(sum(len(each) + len(each.rejected or ()) for each in job.dataset.step(at)) for at in starts)
 
 
 def copied_for_answers(job: Job) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -80,6 +80,14 @@ class Job:
     def most_tokens(self) -> int:
         """In a step."""
         return self.least_budget * self.samples
+
+    @cached_property
+    def step_tokens(self) -> int:
+        """In the first step of the data, or of the stage of it that has most. Answers to come count in full."""
+        if self.recipe.train.objective == "grpo":
+            return self.most_tokens
+        starts = (1, *(stage.start for stage in self.recipe.data.stages if stage.start <= self.steps))
+        return max(sum(len(each) + len(each.rejected or ()) for each in self.dataset.step(at)) for at in starts)
 
     @property
     def has_prefixes(self) -> bool:

@@ -111,6 +111,8 @@ def train_steps(
                 metrics_log.write_rollouts(trainer.objective.rollouts())
 
             judge(number)
+            if number == done + 1:  # the user waits for this one, and the next may have to compile
+                reporter.flush()
             called_off = calls_back and is_called_off()
             if ends_early(number):
                 return True

@@ -13,9 +13,8 @@ from vlm.kernels.support import triton_lacks
 from vlm.models.model import AnyModel, Model
 from vlm.models.trainable import is_adapter
 from vlm.parallel.world import World, device_name
-from vlm.train.compilation import compiles_blocks
 from vlm.train.fitting import MemoryPlan, choose, largest_batch
-from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, step_tokens, tokens_that_fit
+from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, tokens_that_fit
 from vlm.train.hardware import host_memory, peak_rate
 from vlm.train.job import Job
 from vlm.train.pipeline import multiplications
@@ -67,7 +66,7 @@ def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> b
     """Whether CUDA graphs can hold the decoder's blocks, have room, and spare the GPU a wait. It has no storage yet."""
     recipe, blocks = job.recipe, model.decoder_blocks()
     is_alone = world.size == 1 and recipe.parallel.engine == "torch" and not recipe.parallel.offload
-    if not (world.device.type == "cuda" and is_alone and isinstance(model, Model) and compiles_blocks(job, world)):
+    if not (world.device.type == "cuda" and is_alone and isinstance(model, Model) and not triton_lacks(world.device)):
         return False
     decoder = model.config.language
     is_plain = decoder.is_all_attention and decoder.head_width <= LARGEST_HEAD and not decoder.experts
@@ -77,7 +76,7 @@ def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> b
         return False
     device, tokens = device_of(world.device, 1), largest_batch(job, plan)
     rate = peak_rate(device_name(world.device), recipe.train.precision) or USUAL_RATE
-    waits = 2 * multiplications(blocks[0]) * min(tokens, step_tokens(job)) / rate < LAUNCH_SECONDS
+    waits = 2 * multiplications(blocks[0]) * min(tokens, job.step_tokens) / rate < LAUNCH_SECONDS
     return waits and footprint(job, model, device).peak(tokens, plan.recompute, WITH_GRAPHS) <= device.capacity
 
 

@@ -86,7 +86,7 @@ class Replay:
             self._held("x", grads[-1])
 
     def _play(self, work: Callable[[], None]) -> None:
-        """The first pass runs as it is, since compiling waits for the device."""
+        """The first pass runs as it is, since kernels are compiled and tuned in it."""
         if not self._is_compiled:
             work()
             return

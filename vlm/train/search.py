@@ -10,7 +10,7 @@ from vlm.console import quiet
 from vlm.errors import InputError
 from vlm.recipe.schema import ParallelSection
 from vlm.train.fitting import Fit, changed, fit, footprints, needed, plan_for
-from vlm.train.footprint import Device, feature_cache_bytes, is_split, step_tokens
+from vlm.train.footprint import Device, feature_cache_bytes, is_split
 from vlm.train.job import Job, check_layout, outline
 from vlm.train.traffic import RANKS_OF_A_MACHINE, Load, seconds
 
@@ -64,7 +64,7 @@ def _ranked(job: Job, changes: list[str], device: Device) -> list[tuple[bool, li
     written, ranked = job.recipe.parallel, []
     if written.ranks == 1:
         return [(False, [])]
-    tokens = step_tokens(job)
+    tokens = job.step_tokens
     scored = sum(outline(job.recipe.train, job.source).count_parameters().values()) if job.recipe.eval else 0
     for tp, pp in _model_splits(written):
         split = written.replace(

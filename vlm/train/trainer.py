@@ -281,7 +281,9 @@ class Trainer:
                 fuse(cast(Block, block))
             if model.vision is not None and not model.trains_tower:
                 fuse_frozen(model.vision)
-        if compiles_blocks(self.job, self.world):
+        # Every rank is asked, since compiled blocks may order their collectives in another way.
+        is_all_fused = all(self.world.gather(isinstance(model, Model) and model.is_all_fused))
+        if compiles_blocks(self.job, self.world) and (train.compile or not is_all_fused):
             compile_blocks(model)
             if device.type == "cuda":  # a CPU's kernels are built in threads
                 start_compile_workers()

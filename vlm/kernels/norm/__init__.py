@@ -1,4 +1,4 @@
-"""RMSNorm where a branch leaves the residual stream. Its backward pass adds the two gradients in the same sweep."""
+"""RMSNorm and LayerNorm over the last dimension."""
 
 from typing import Any
 
@@ -9,8 +9,18 @@ from torch import Tensor
 from vlm.kernels.support import use_triton
 
 
+def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """LayerNorm if there is a bias, and else RMSNorm. The compiler gets PyTorch's, to fuse with what is around it."""
+    is_traced = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, gain, bias))
+    if not (is_traced or torch.compiler.is_compiling()) and use_triton("the norm", x.device, x.dtype) and x.numel():
+        from vlm.kernels.norm import fused
+
+        return fused.normalize(x, gain, bias, eps)
+    return F.rms_norm(x, gain.shape, gain, eps) if bias is None else F.layer_norm(x, gain.shape, gain, bias, eps)
+
+
 def fork(stream: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """(T, width) -> the stream, to be used from here on, and its norm."""
+    """(T, width) -> the stream, to be used from here on, and its RMSNorm. One sweep adds their two gradients."""
     if not use_triton("the norm", stream.device, stream.dtype):
         return stream, F.rms_norm(stream, gain.shape, gain, eps)
     return _Fork.apply(stream, gain, eps)
@@ -21,7 +31,7 @@ class _Fork(torch.autograd.Function):
     def forward(ctx: Any, stream: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(stream, gain)
         ctx.eps = eps
-        return stream.view_as(stream), F.rms_norm(stream, gain.shape, gain, eps)
+        return stream.view_as(stream), normalize(stream, gain, None, eps)
 
     @staticmethod
     def backward(ctx: Any, stream_grad: Tensor, norm_grad: Tensor) -> tuple[Tensor | None, ...]:

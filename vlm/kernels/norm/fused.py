@@ -1,9 +1,32 @@
 # mypy: allow-untyped-defs
-"""RMSNorm's backward pass in Triton, at the speed of a copy."""
+"""Norms, and RMSNorm's backward pass, in Triton and at the speed of a copy. PyTorch's give a row too few threads."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+FEW_ROWS = 1024
+
+
+def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """LayerNorm if there is a bias, and else RMSNorm."""
+    out, rows, side = x.new_empty(x.shape), x.shape[:-1].numel(), triton.next_power_of_2(x.shape[-1])
+    warps = min(max(side // (256 if rows < FEW_ROWS else 512), 1), 16)
+    _normalize[(rows,)](x.contiguous(), gain, bias, out, eps, x.shape[-1], side, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _normalize(X, Gain, Bias, Out, eps, WIDTH: tl.constexpr, SIDE: tl.constexpr):
+    columns = tl.arange(0, SIDE)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    x = tl.load(X + at, mask=inside, other=0.0).to(tl.float32)
+    if Bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(Gain + columns, mask=inside)
+    if Bias is not None:
+        y += tl.load(Bias + columns, mask=inside)
+    tl.store(Out + at, y, mask=inside)
 
 
 def gradients(

@@ -42,13 +42,6 @@ def swiglu(x: Tensor, gate: Map, up: Map) -> Tensor:
     return out
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """PyTorch's gives a row few threads, and takes 10 µs for one of 4,096."""
-    out, side = x.new_empty(x.shape), triton.next_power_of_2(x.shape[1])
-    _rms_norm[(len(x),)](x.contiguous(), gain, out, eps, x.shape[1], side, num_warps=min(max(side // 256, 1), 16))
-    return out
-
-
 def tile_for(x: Tensor, width: int, rank: int, factors: int) -> Tile:
     """For a result of that `width`, each of whose columns comes from so many maps. Chosen by timing on an H200."""
     is_least = len(x) <= SMALLEST_SIDE
@@ -128,11 +121,3 @@ def _finish(y, low, Bias, B, columns, width, ranks, HAS_BIAS: tl.constexpr, RANK
 def _tile(Matrix, rows, height, columns, width):
     inside = (rows < height)[:, None] & (columns < width)[None, :]
     return tl.load(Matrix + rows[:, None] * width + columns[None, :], mask=inside, other=0.0)
-
-
-@triton.jit
-def _rms_norm(X, Gain, Out, eps, WIDTH: tl.constexpr, SIDE: tl.constexpr):
-    start, columns = tl.program_id(0) * WIDTH, tl.arange(0, SIDE)
-    x = tl.load(X + start + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    gain = tl.load(Gain + columns, mask=columns < WIDTH)
-    tl.store(Out + start + columns, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, mask=columns < WIDTH)

@@ -27,11 +27,11 @@ class PackedBlock(TowerBlock):
     """It takes the patches of all images as one stream (P, width)."""
 
     def attend(self, x: Tensor, *layout: Tensor) -> Tensor:
-        """`layout` is the rotation (P, 2, head width / 2), and the offsets of the stretches that see themselves."""
-        rotation, offsets = layout
+        """`layout` is the rotation (P, 2, head width / 2), and `_spans`."""
+        rotation, spans = layout
         q, k, v = (project(x).unflatten(1, (self.heads, -1)) for project in (self.q_proj, self.k_proj, self.v_proj))
-        spans, scale = Spans.within(offsets, len(x)), q.shape[2] ** -0.5
-        return span_attention(*rotate(q, k, rotation), v, spans, scale).flatten(1)
+        own = Spans(*spans.T.contiguous().chunk(2))
+        return span_attention(*rotate(q, k, rotation), v, own, q.shape[2] ** -0.5).flatten(1)
 
 
 class GatedBlock(PackedBlock):
@@ -75,8 +75,10 @@ class PackedTower(Tower):
         if config.window:
             x, places = x[order], places[order]
         x, rotation, read = x.flatten(0, 1), _rotation(places.flatten(0, 1), config), {}
+        whole = _spans(images, len(x))
+        near = _spans(windows, len(x)) if config.window else whole
         for index, block in enumerate(self.blocks):
-            x = block(x, rotation, windows if config.window and index not in config.whole_blocks else images)
+            x = block(x, rotation, whole if index in config.whole_blocks else near)
             if index in config.deepstack:
                 read[index] = x
         features = torch.cat([x, *(read[index] for index in config.deepstack)], dim=1).unflatten(0, (len(pixels), -1))
@@ -145,6 +147,11 @@ def _image_layout(grid: Grid, side: int, window: int) -> tuple[Tensor, Tensor, l
 
 def _offsets(sizes: list[int]) -> Tensor:
     return torch.tensor([0, *sizes], device="cpu").cumsum(0).int()
+
+
+def _spans(offsets: Tensor, patches: int) -> Tensor:
+    """(P, 4): the `Spans` of stretches that see themselves, with the patches first as in all that a block takes."""
+    return torch.cat(Spans.within(offsets, patches)).T
 
 
 def _rotation(places: Tensor, config: PackedConfig) -> Tensor:

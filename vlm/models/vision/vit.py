@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vlm.batch import Grid
+from vlm.kernels.gemm import EPILOGUES
 from vlm.kernels.linear import linear
 from vlm.models.vision.config import VisionConfig
 from vlm.nn.frozen import activated, added_to
@@ -30,6 +31,13 @@ class TowerBlock(Layer):
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = dense(), dense(), dense(), dense()
         self.mlp_norm = Norm("layer", config.width, config.norm_eps)
         self.fc1, self.fc2 = dense(outputs=config.mlp_width), dense(inputs=config.mlp_width)
+
+    @property
+    def is_all_fused(self) -> bool:
+        """Whether its activation and its sums are inside its products."""
+        return self.activation in EPILOGUES and all(
+            each.takes_epilogues for each in (self.out_proj, self.fc1, self.fc2)
+        )
 
     def forward(self, x: Tensor, *layout: Tensor) -> Tensor:
         """(tiles, tokens, width) -> the same. `layout` is for a subclass's `attend`."""
