@@ -69,6 +69,7 @@ class Pace(NamedTuple):
 
 
 BRISK, SLOW, ONCE = Pace(4, 8, 2), Pace(2, 3, 1), Pace(1, 1, 1)
+RECORDED = Pace(16, 12, 2)  # most lengths have had their CUDA graphs by then. A peer is timed on shapes that it knows
 
 
 class Case(NamedTuple):
@@ -121,8 +122,8 @@ CASES = [
     Case("qwen-8b", "lora-64k", pace=ONCE),
     Case("qwen-8b", "qlora", "unsloth", (8, 16), SLOW),
     Case("smolvlm", "lora", "liger", (32, 64), Pace(4, 16, 4)),
-    Case("qwen-2b", "lora", "unsloth", (12, 16, 24)),
-    Case("qwen-2b", "lora", "unsloth", (12, 16, 24), precision="fp8"),
+    Case("qwen-2b", "lora", "unsloth", (12, 16, 24), RECORDED),
+    Case("qwen-2b", "lora", "unsloth", (12, 16, 24), RECORDED, "fp8"),
     Case("qwen-2b", "stock-lora", "liger", (16, 24, 32)),
     Case("qwen-2b", "full", "liger", (12, 16, 24)),
     Case("qwen3.5-2b", "full", "liger", (12, 16, 24)),

@@ -16,7 +16,17 @@ CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a b
     "Hopper": (
         90,
         227,
-        ["attention:64", "attention:128:bfloat16:30", "loss", "norm:8192", "rope", "adamw", "float8", "scan:16"],
+        [
+            "attention:64",
+            "attention:128:bfloat16:30",
+            "loss",
+            "norm:8192",
+            "rope",
+            "adamw",
+            "float8",
+            "scan:16",
+            "low_rank:32",
+        ],
     ),
     # No supported card has less.
     "Ada": (
@@ -31,7 +41,6 @@ CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a b
             "grouped:bfloat16",
             "thin:1:0",
             "sampling",
-            "low_rank:32",
             "delta:128",
         ],
     ),

@@ -39,8 +39,9 @@ def check_normed(function, heads, size, device="cpu", dtype=torch.float32):
         drawn = (torch.randn(shape, generator=generator).bfloat16() for shape in [(5, heads, size)] * 2 + [(size,)])
         x, grad, gain = (each.to(device, dtype).requires_grad_() for each in drawn)
         angles = 7 * torch.rand(5, size // 2, generator=generator).to(device)
-        out = function(x, gain, 0.1, torch.stack([angles.cos(), angles.sin()], dim=1))
-        return out, *torch.autograd.grad(out, (x, gain), grad)
+        rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
+        out, frozen = (function(x, each, 0.1, rotation) for each in (gain, gain.detach()))
+        return out, *torch.autograd.grad(out, (x, gain), grad), *torch.autograd.grad(frozen, x, grad)
 
     for actual, expected in zip(outcome(function, device, dtype), outcome(exactly, "cpu", torch.float64), strict=True):
         assert relative_error(actual, expected) < (1e-6 if dtype == torch.float32 else 3e-3)

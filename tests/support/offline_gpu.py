@@ -22,7 +22,7 @@ from vlm.kernels.float8 import fused as float8_kernels
 from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.grouped import fused as grouped_kernels
 from vlm.kernels.loss import fused as loss_kernels
-from vlm.kernels.low_rank import _in_parts
+from vlm.kernels.low_rank import _narrowed, _widening_gradients
 from vlm.kernels.norm import fused as norm_kernels
 from vlm.kernels.paged_attention import Turn
 from vlm.kernels.paged_attention import fused as paged_kernels
@@ -101,7 +101,10 @@ def norm(width):
 
 
 def low_rank(rank):
-    _in_parts(empty(TOKENS), empty(int(rank)), empty(int(rank)))
+    wide, thin = torch.empty(2048, 2048).bfloat16(), torch.empty(2048, int(rank)).bfloat16()
+    _narrowed(wide, wide[: 3 * int(rank)], torch.ones(()))
+    for gain in (None, torch.ones(())):
+        _widening_gradients(wide, thin, thin, gain)
 
 
 def rope():

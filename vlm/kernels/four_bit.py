@@ -39,20 +39,23 @@ def pack(codes: Tensor, absmax: Tensor) -> Tensor:
 
 def quantize(matrix: Tensor, device: torch.device) -> Tensor:
     """To NF4, packed on that device."""
-    from bitsandbytes.functional import quantize_4bit
+    # Only an import of the package itself waits for another thread's to register the kernels.
+    from bitsandbytes import functional
 
     pieces = (piece.to(device, torch.float32) for piece in matrix.flatten().split(AT_ONCE))
-    codes, states = zip(*(quantize_4bit(piece, blocksize=BLOCK, quant_type="nf4") for piece in pieces), strict=True)
+    codes, states = zip(
+        *(functional.quantize_4bit(piece, blocksize=BLOCK, quant_type="nf4") for piece in pieces), strict=True
+    )
     return pack(torch.cat(codes), torch.cat([state.absmax for state in states]))
 
 
 @torch.library.custom_op("vlm::dequantize", mutates_args=())
 def dequantize(packed: Tensor, shape: list[int], kind: str, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
+    from bitsandbytes import functional
 
     # As whole blocks, since a CPU's kernel is for rows that are.
     codes, state = _unpack(packed, [math.ceil(math.prod(shape) / BLOCK), BLOCK], kind, dtype)
-    return dequantize_4bit(codes, state).flatten()[: math.prod(shape)].view(shape)
+    return functional.dequantize_4bit(codes, state).flatten()[: math.prod(shape)].view(shape)
 
 
 @torch.library.custom_op("vlm::dequantize_for", mutates_args=())
@@ -78,18 +81,18 @@ def _input_gradient(grad: Tensor, packed: Tensor, shape: list[int], kind: str) -
 
 
 def _unpack(packed: Tensor, shape: list[int], kind: str, dtype: torch.dtype) -> tuple[Tensor, Any]:
-    from bitsandbytes.functional import QuantState
+    from bitsandbytes import functional
 
     size = math.prod(shape) // 2
     absmax, code = packed[size:].view(torch.float32), _code(kind, packed.device)
-    return packed[:size].view(-1, 1), QuantState(absmax, torch.Size(shape), code, BLOCK, kind, dtype)
+    return packed[:size].view(-1, 1), functional.QuantState(absmax, torch.Size(shape), code, BLOCK, kind, dtype)
 
 
 @cache
 def _code(kind: str, device: torch.device) -> Tensor:
-    from bitsandbytes.functional import get_4bit_type
+    from bitsandbytes import functional
 
-    return get_4bit_type(kind, device)
+    return functional.get_4bit_type(kind, device)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

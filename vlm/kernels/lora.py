@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vlm.kernels.float8.casts import GRADIENTS, VALUES, Scaled, quantize, with_epilogue
+from vlm.kernels.float8.casts import GRADIENTS, VALUES, Scaled, quantize, scaling, with_epilogue
 from vlm.kernels.four_bit import Kind, dequantize_for
 from vlm.kernels.gemm import fused_gemm
-from vlm.kernels.low_rank import low_rank_gradients
+from vlm.kernels.low_rank import narrowed, widening_gradients
 
 Form = Literal["plain", "float8"] | Kind  # in which the frozen weights take part
 
@@ -24,6 +24,13 @@ class Adapted(NamedTuple):
     weight: Tensor
     a: Tensor
     b: Tensor  # times the adapter's scale
+
+
+class Operand(NamedTuple):
+    """The left side of a product with an adapted layer, forwards or backwards."""
+
+    wide: Tensor | Scaled  # for the frozen weight
+    low: Tensor  # for the adapter's other factor
 
 
 def adapted_project(form: Form, x: Tensor, layers: Sequence[Adapted], onto: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -53,8 +60,8 @@ class _Project(torch.autograd.Function):
         x, low, *tensors = ctx.saved_tensors
         _, wants_x, wants_stream = ctx.needs_input_grad[:3]
         layers = _layers(tensors)
-        for_lows, for_layers = _adapter_gradients(x, low, layers, grads)
-        for_x = _input_gradient(ctx.form, layers, grads, for_lows) if wants_x else None
+        own, for_layers = _adapter_gradients(ctx.form if wants_x else "plain", x, low, layers, grads)
+        for_x = _input_gradient(ctx.form, layers, own) if wants_x else None
         return None, for_x, grads[0] if wants_stream else None, *for_layers
 
 
@@ -70,20 +77,20 @@ class _SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, low, gates, ups, hidden, hidden_low, *tensors = ctx.saved_tensors
         *inner, down = _layers(tensors)
-        (for_low,), for_down = _adapter_gradients(hidden, hidden_low, [down], [grad])
-        grads, largest = _backwards("swiglu_gradient", ctx.form, down, grad, for_low, [gates, ups])
-        for_lows, for_inner = _adapter_gradients(x, low, inner, grads)
-        return None, grad, _input_gradient(ctx.form, inner, grads, for_lows, largest), *for_inner, *for_down
+        (own,), for_down = _adapter_gradients(ctx.form, hidden, hidden_low, [down], [grad])
+        grads, largest = _backwards("swiglu_gradient", ctx.form, down, own, [gates, ups])
+        inner_own, for_inner = _adapter_gradients(ctx.form, x, low, inner, grads, largest)
+        return None, grad, _input_gradient(ctx.form, inner, inner_own), *for_inner, *for_down
 
 
 def _project(
     form: Form, x: Tensor, layers: Sequence[Adapted], onto: Tensor | None, largest: Tensor | None = None
 ) -> tuple[list[Tensor], Tensor]:
     """The outputs, and x times all the adapters' a."""
-    low, operand = _low(x, layers), _operand(form, x, VALUES, largest)
+    wide, low = _operand(form, x, layers, largest)
     epilogue, reads = ("keep", []) if onto is None else ("add", [onto])
     outputs = [
-        _product(epilogue, operand, [_matrix(form, layer, x)], own, [layer.b], reads)[0][0]
+        _product(epilogue, Operand(wide, own), [_matrix(form, layer, x)], [layer.b], reads)[0][0]
         for layer, own in zip(layers, _by_layer(low, layers), strict=True)
     ]
     return outputs, low
@@ -92,77 +99,74 @@ def _project(
 def _swiglu(form: Form, stream: Tensor, x: Tensor, layers: Sequence[Adapted]) -> tuple[Tensor, ...]:
     """The output, and what its gradients need."""
     gate, up, down = layers
-    low, weights = _low(x, [gate, up]), [_matrix(form, each, x) for each in (gate, up)]
+    operand, weights = _operand(form, x, [gate, up]), [_matrix(form, each, x) for each in (gate, up)]
     # The two products share one left operand, so each b is zero where the other's a stands.
     factors = [torch.cat([gate.b, torch.zeros_like(up.b)], 1), torch.cat([torch.zeros_like(gate.b), up.b], 1)]
-    (hidden, gates, ups), largest = _product("swiglu", _operand(form, x, VALUES), weights, low, factors, [])
+    (hidden, gates, ups), largest = _product("swiglu", operand, weights, factors, [])
     (output,), hidden_low = _project(form, hidden, [down], stream, largest[0])
-    return output, low, gates, ups, hidden, hidden_low
+    return output, operand.low, gates, ups, hidden, hidden_low
+
+
+def _operand(form: Form, x: Tensor, layers: Sequence[Adapted], largest: Tensor | None = None) -> Operand:
+    gain, scale = scaling([x], VALUES, largest) if form == "float8" else (None, None)
+    low, cast = narrowed(x, torch.cat([layer.a for layer in layers]), gain)
+    return Operand(x if scale is None else Scaled(cast, scale), low)
 
 
 def _adapter_gradients(
-    x: Tensor, low: Tensor, layers: Sequence[Adapted], grads: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], list[Tensor | None]]:
-    """Of each layer's part of `low`, and of its three tensors. x is read once for all."""
-    each = zip(grads, _by_layer(low, layers), (layer.b for layer in layers), strict=True)
-    for_lows, for_b = zip(*[low_rank_gradients(*own) for own in each], strict=True)
-    for_a = (torch.cat(for_lows, 1).T @ x).split([layer.a.shape[0] for layer in layers])
-    return for_lows, [each for factors in zip(for_a, for_b, strict=True) for each in (None, *factors)]
-
-
-def _input_gradient(
     form: Form,
+    x: Tensor,
+    low: Tensor,
     layers: Sequence[Adapted],
     grads: Sequence[Tensor],
-    for_lows: Sequence[Tensor],
     largest: Sequence[Tensor | None] | None = None,
-) -> Tensor:
+) -> tuple[list[Operand], list[Tensor | None]]:
+    """Each layer's operand for the way back, and the gradients of its three tensors. x is read once for all."""
+    operands, for_b = [], []
+    for layer, grad, own, most in zip(
+        layers, grads, _by_layer(low, layers), largest or [None] * len(grads), strict=True
+    ):
+        gain, scale = scaling([grad], GRADIENTS, most) if form == "float8" else (None, None)
+        for_low, for_own_b, cast = widening_gradients(grad, own, layer.b, gain)
+        operands.append(Operand(grad if scale is None else Scaled(cast, scale), for_low))
+        for_b.append(for_own_b)
+    for_a = (torch.cat([each.low for each in operands], 1).T @ x).split([layer.a.shape[0] for layer in layers])
+    return operands, [each for factors in zip(for_a, for_b, strict=True) for each in (None, *factors)]
+
+
+def _input_gradient(form: Form, layers: Sequence[Adapted], grads: Sequence[Operand]) -> Tensor:
     total: list[Tensor] = []
-    for layer, grad, for_low, most in zip(layers, grads, for_lows, largest or [None] * len(grads), strict=True):
-        total, _ = _backwards("add" if total else "keep", form, layer, grad, for_low, total, most)
+    for layer, grad in zip(layers, grads, strict=True):
+        total, _ = _backwards("add" if total else "keep", form, layer, grad, total)
     return total[0]
 
 
 def _backwards(
-    epilogue: str,
-    form: Form,
-    layer: Adapted,
-    grad: Tensor,
-    for_low: Tensor,
-    reads: list[Tensor],
-    largest: Tensor | None = None,
+    epilogue: str, form: Form, layer: Adapted, grad: Operand, reads: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    operand, weight = _operand(form, grad, GRADIENTS, largest), _matrix(form, layer, grad, transposed=True)
-    return _product(epilogue, operand, [weight], for_low, [layer.a.T.contiguous()], reads)
+    weight = _matrix(form, layer, grad.low, transposed=True)
+    return _product(epilogue, grad, [weight], [layer.a.T.contiguous()], reads)
 
 
 def _product(
-    epilogue: str, a: Any, b: list[Any], low: Tensor, factors: list[Tensor], reads: list[Tensor]
+    epilogue: str, a: Operand, b: list[Any], factors: list[Tensor], reads: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """The epilogue's results, and in float8 the largest magnitude of each."""
-    if not isinstance(a, Scaled):
-        results = fused_gemm(epilogue, a, b, reads, None, [low, *factors])
+    if not isinstance(a.wide, Scaled):
+        results = fused_gemm(epilogue, a.wide, b, reads, None, [a.low, *factors])
         return results, [None] * len(results)
-    *results, largest = with_epilogue(epilogue, a, b, reads, [low, *factors])
+    *results, largest = with_epilogue(epilogue, a.wide, b, reads, [a.low, *factors])
     return results, list(largest.unbind())
 
 
-def _operand(form: Form, x: Tensor, dtype: torch.dtype, largest: Tensor | None = None) -> Tensor | Scaled:
-    return quantize(x, dtype, False, largest)[0] if form == "float8" else x
-
-
 def _matrix(form: Form, layer: Adapted, x: Tensor, transposed: bool = False) -> Tensor | Scaled:
-    """The frozen weight, for its product with x."""
+    """The frozen weight, for the product that needs x."""
     if form == "float8":
         forwards, backwards = quantize(layer.weight, VALUES, True)  # the compiler casts once for both
         return backwards if transposed else forwards
     shape = [layer.b.shape[0], layer.a.shape[1]]
     weight = layer.weight if form == "plain" else dequantize_for(x, layer.weight, shape, form)
     return weight.T if transposed else weight
-
-
-def _low(x: Tensor, layers: Sequence[Adapted]) -> Tensor:
-    return x @ torch.cat([layer.a for layer in layers]).T
 
 
 def _by_layer(low: Tensor, layers: Sequence[Adapted]) -> tuple[Tensor, ...]:

@@ -21,6 +21,8 @@ GIB = 1 << 30
 UNEVENNESS = 1.25
 # Blocks that are not compiled keep this much more, of what lies between their products.
 UNCOMPILED = 1.7
+# Our own attention blocks, with their Triton kernels, keep only the activation's result besides.
+UNCOMPILED_ON_KERNELS = 1.25
 # In float8 a block also keeps some of its casts.
 WITH_CASTS = 1.07
 # A block that runs again holds what it keeps, and the gradients of about half of that.
@@ -124,7 +126,9 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
     size, in_float8 = compute_dtype(job.recipe).itemsize, train.precision == "fp8"
     is_compiled = device.has_triton and is_worth_compiling(job)
     stacks = model.stacks(keeps_inputs=layout.engine == "deepspeed" and layout.zero == 3)
-    entry = size * (1 if is_compiled else UNCOMPILED) * (WITH_CASTS if in_float8 else 1)
+    is_lean = device.has_triton and isinstance(model, Model) and model.config.language.is_dense_attention
+    loose = UNCOMPILED_ON_KERNELS if is_lean else UNCOMPILED
+    entry = size * (1 if is_compiled else loose) * (WITH_CASTS if in_float8 else 1)
 
     matrices = (each for block in model.decoder_blocks() for each in block.parameters() if each.dim() == 2)
     casts = sum(each.numel() for each in matrices) if in_float8 else 0

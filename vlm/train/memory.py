@@ -69,7 +69,7 @@ def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> b
     if not (world.device.type == "cuda" and is_alone and isinstance(model, Model) and not triton_lacks(world.device)):
         return False
     decoder = model.config.language
-    is_plain = decoder.is_all_attention and decoder.head_width <= LARGEST_HEAD and not decoder.experts
+    is_plain = decoder.is_dense_attention and decoder.head_width <= LARGEST_HEAD
     trained = (name for name, each in model.language.blocks.named_parameters() if each.requires_grad)
     # Rollouts would need the graphs' memory at every step.
     if len(blocks) < 2 or not is_plain or not all(map(is_adapter, trained)) or recipe.train.objective == "grpo":

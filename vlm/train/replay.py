@@ -42,7 +42,7 @@ class Replay:
 
     def padded(self, tokens: int) -> int:
         """By less than a quarter, unless they are very few."""
-        step = 1 << max(min(self._step, tokens // 4), LEAST_STEP).bit_length() - 1
+        step = 1 << max(min(self._step, tokens // 4), tokens // 32, LEAST_STEP).bit_length() - 1
         return min(tokens + -tokens % step, self._most_tokens)
 
     def __call__(self, run: Callable[[Tensor, Context], Tensor], x: Tensor, context: Context) -> Tensor:

@@ -104,11 +104,13 @@ def _packed(weight: LazyTensor, device: torch.device) -> Tensor:
 
 def _repacked(stored: Weights) -> Tensor:
     """With the same codes, and the statistics in fp32."""
-    from bitsandbytes.functional import QuantState, dequantize_blockwise
+    from bitsandbytes import functional
 
     tensors = {end[1:]: each.read() for end, each in stored.items() if end}
-    state = QuantState.from_dict(tensors, torch.device("cpu"))
-    absmax = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    state = functional.QuantState.from_dict(tensors, torch.device("cpu"))
+    absmax = (
+        functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
     return pack(stored[""].read(), absmax)
 
 

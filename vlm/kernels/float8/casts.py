@@ -28,13 +28,18 @@ def quantize(
 ) -> tuple[Scaled, Scaled]:
     """x, or several side by side, and if asked for the transpose: a product wants the summed dimension contiguous."""
     parts = [x] if isinstance(x, Tensor) else x
+    gain, scale = scaling(parts, dtype, largest)
+    x8, x8_t = torch.ops.vlm.float8_cast([part.contiguous() for part in parts], gain, dtype, transposed)
+    return Scaled(x8, scale), Scaled(x8_t, scale)
+
+
+def scaling(parts: Sequence[Tensor], dtype: torch.dtype, largest: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The gain that brings the parts into the type's range, and its inverse. A power of two adds no rounding."""
     if largest is None:
         # Row by row first, which the compiler fuses into whatever produces a part.
         largest = reduce(torch.maximum, [part.abs().amax(1).float().amax() for part in parts])
-    exponent = (largest.clamp(min=1e-20) / torch.finfo(dtype).max).log2().ceil()  # a power of two adds no rounding
-    x8, x8_t = torch.ops.vlm.float8_cast([part.contiguous() for part in parts], (-exponent).exp2(), dtype, transposed)
-    scale = exponent.exp2()
-    return Scaled(x8, scale), Scaled(x8_t, scale)
+    exponent = (largest.clamp(min=1e-20) / torch.finfo(dtype).max).log2().ceil()
+    return (-exponent).exp2(), exponent.exp2()
 
 
 def product(a: Scaled, b: Scaled, dtype: torch.dtype, short_sums: bool) -> Tensor:

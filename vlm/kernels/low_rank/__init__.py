@@ -1,40 +1,67 @@
-"""The two gradients of an adapter's second product, low bᵀ, from one reading of that product's wide gradient."""
+"""An adapter's thin products. Their time goes to reading a wide matrix, so each reading serves all that it can.
+
+With a `gain`, that includes the matrix's cast to float8, as `float8_cast` makes it. Without, the cast is empty.
+"""
 
 import torch
 from torch import Tensor
 
+from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.support import use_triton
 
-MOST_RANK = 32  # beyond it, the partial sums are more traffic than a second reading
-COLUMNS = 256  # of the wide gradient, for each program
-PROGRAMS = 264  # two for each multiprocessor of an H100
+MOST_RANK = 32  # beyond it, the gradients' partial sums are more traffic than a second reading
 
 
-def low_rank_gradients(grad: Tensor, low: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Of low (T, rank) and b (out, rank), from their product's grad (T, out)."""
-    if b.shape[1] > MOST_RANK or not use_triton("adapters", grad.device, grad.dtype):
-        return grad @ b, grad.T @ low
-    for_low, for_b = torch.ops.vlm.low_rank_gradients(grad, low, b)
-    return for_low.sum(0).to(low.dtype), for_b.sum(0).to(b.dtype)
+def narrowed(x: Tensor, a: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor]:
+    """x (T, in) times a (rank, in), which may be those of three layers; and x's cast."""
+    if gain is not None and len(a) <= 3 * MOST_RANK and use_triton("adapters", x.device, x.dtype):
+        return torch.ops.vlm.narrowed(x, a, gain)
+    return x @ a.T, _cast(x, gain, VALUES)
 
 
-torch.library.define("vlm::low_rank_gradients", "(Tensor grad, Tensor low, Tensor b) -> (Tensor, Tensor)")
+def widening_gradients(grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Of low (T, rank) and b (out, rank), from their product's grad (T, out); and grad's cast."""
+    if b.shape[1] <= MOST_RANK and use_triton("adapters", grad.device, grad.dtype):
+        return torch.ops.vlm.widening_gradients(grad, low, b, gain)
+    return grad @ b, grad.T @ low, _cast(grad, gain, GRADIENTS)
 
 
-@torch.library.register_fake("vlm::low_rank_gradients")
-def _blanks(grad: Tensor, low: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """They come in parts: low's from each strip of columns, and b's from each share of the rows."""
-    strips = -(-b.shape[0] // COLUMNS)
-    shapes = (strips, *low.shape), (max(PROGRAMS // strips, 1), *b.shape)
-    return low.new_empty(shapes[0], dtype=torch.float32), b.new_empty(shapes[1], dtype=torch.float32)
+def _cast(x: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(0) if gain is None else torch.ops.vlm.float8_cast([x.contiguous()], gain, dtype, False)[0]
 
 
-def _in_parts(grad: Tensor, low: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    from vlm.kernels.low_rank.fused import gradients
-
-    parts = _blanks(grad, low, b)
-    gradients(grad.contiguous(), low, b.contiguous(), *parts, COLUMNS)
-    return parts
+torch.library.define("vlm::narrowed", "(Tensor x, Tensor a, Tensor gain) -> (Tensor, Tensor)")
+torch.library.define(
+    "vlm::widening_gradients", "(Tensor grad, Tensor low, Tensor b, Tensor? gain) -> (Tensor, Tensor, Tensor)"
+)
 
 
-torch.library.impl("vlm::low_rank_gradients", "default", _in_parts)
+@torch.library.register_fake("vlm::narrowed")
+def _blanks(x: Tensor, a: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], a.shape[0]), x.new_empty(x.shape, dtype=VALUES)
+
+
+@torch.library.register_fake("vlm::widening_gradients")
+def _blank_gradients(grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    cast = grad.new_empty(0) if gain is None else grad.new_empty(grad.shape, dtype=GRADIENTS)
+    return low.new_empty(low.shape), b.new_empty(b.shape), cast
+
+
+def _narrowed(x: Tensor, a: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    from vlm.kernels.low_rank import fused
+
+    results = _blanks(x, a, gain)
+    fused.narrow(x.contiguous(), a.contiguous(), gain, *results)
+    return results
+
+
+def _widening_gradients(grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    from vlm.kernels.low_rank import fused
+
+    results = _blank_gradients(grad, low, b, gain)
+    fused.gradients(grad.contiguous(), low, b.contiguous(), gain, *results)
+    return results
+
+
+torch.library.impl("vlm::narrowed", "default", _narrowed)
+torch.library.impl("vlm::widening_gradients", "default", _widening_gradients)

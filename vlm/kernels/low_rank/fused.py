@@ -1,26 +1,75 @@
 # mypy: allow-untyped-defs
-"""Both thin products in Triton. A program goes down a strip of columns, and adds nothing atomically."""
+"""The thin products in Triton. Nothing is added atomically, so the sums are the same on every run."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vlm.kernels.attention.tiles import product
 
-ROWS, WARPS, STAGES = 64, 4, 2
+
+class Tile(NamedTuple):
+    ROWS: int
+    COLUMNS: int
+    num_warps: int
+    num_stages: int
 
 
-def gradients(grad: Tensor, low: Tensor, b: Tensor, for_low: Tensor, for_b: Tensor, columns: int) -> None:
-    width, rank = b.shape
-    _both_gradients[len(for_low), len(for_b)](
-        grad, low, b, for_low, for_b, len(grad), *low.stride(), WIDTH=width, RANK=rank,
-        SIDE=max(16, triton.next_power_of_2(rank)), ROWS=ROWS, COLUMNS=columns, num_warps=WARPS, num_stages=STAGES,
-    )  # fmt: skip
+# By timing on an H200. Only Hopper has fused adapters, and so its shared memory is the limit.
+NARROWING = Tile(64, 128, 4, 3)
+GRADIENTS = {False: (Tile(64, 256, 4, 4), 132), True: (Tile(64, 256, 8, 4), 132)}  # and programs, by whether they cast
+SUMMED_AT_ONCE = 512
+
+
+def narrow(x: Tensor, a: Tensor, gain: Tensor, low: Tensor, cast: Tensor) -> None:
+    grid, (rank, width) = (triton.cdiv(len(x), NARROWING.ROWS),), a.shape
+    _narrow[grid](x, a, gain, low, cast, len(x), width, rank, _side(rank), **NARROWING._asdict())
+
+
+def gradients(
+    grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None, for_low: Tensor, for_b: Tensor, cast: Tensor
+) -> None:
+    """A program takes a share of the rows in a strip of columns, and so gives a part of each gradient."""
+    (width, rank), (tile, programs) = b.shape, GRADIENTS[gain is not None]
+    strips = triton.cdiv(width, tile.COLUMNS)
+    grid, results = (strips, max(programs // strips, 1)), (for_low, for_b)
+    parts = [
+        each.new_empty(count, each.numel(), dtype=torch.float32) for count, each in zip(grid, results, strict=True)
+    ]
+    _gradients[grid](
+        grad, low, b, gain, *parts, cast, len(grad), *low.stride(), width, rank, _side(rank), **tile._asdict()
+    )
+    for own, total in zip(parts, results, strict=True):
+        _sum_parts[(triton.cdiv(total.numel(), SUMMED_AT_ONCE),)](own, total, total.numel(), len(own), SUMMED_AT_ONCE)
+
+
+def _side(rank: int) -> int:
+    return max(16, triton.next_power_of_2(rank))
 
 
 @triton.jit
-def _both_gradients(
-    Grad, Low, B, ForLow, ForB, tokens, low_down, low_across,
+def _narrow(
+    X, A, Gain, Low, Cast, tokens,
+    WIDTH: tl.constexpr, RANK: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, ranks = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, SIDE)
+    low, gain = tl.zeros([ROWS, SIDE], tl.float32), tl.load(Gain)
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+        x = tl.load(X + at, mask=inside, other=0.0)
+        a = tl.load(A + ranks[:, None] * WIDTH + columns, mask=(ranks < RANK)[:, None] & (columns < WIDTH), other=0.0)
+        low = product(x, tl.trans(a), low)
+        tl.store(Cast + at, (x.to(tl.float32) * gain).to(Cast.dtype.element_ty), mask=inside)
+    tl.store(Low + rows * RANK + ranks[None, :], low, mask=(rows < tokens) & (ranks < RANK)[None, :])
+
+
+@triton.jit
+def _gradients(
+    Grad, Low, B, Gain, ForLow, ForB, Cast, tokens, low_down, low_across,
     WIDTH: tl.constexpr, RANK: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     strip, share = tl.program_id(0), tl.program_id(1)
@@ -28,11 +77,26 @@ def _both_gradients(
     in_b = (columns < WIDTH)[:, None] & (ranks < RANK)
     b = tl.load(B + columns[:, None] * RANK + ranks, mask=in_b, other=0.0)
     for_b = tl.zeros([COLUMNS, SIDE], tl.float32)
+    if Gain is not None:
+        gain = tl.load(Gain)
     for start in range(share * ROWS, tokens, tl.num_programs(1) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        in_low, in_grad = (rows < tokens) & (ranks < RANK), (rows < tokens) & (columns < WIDTH)[None, :]
-        grad = tl.load(Grad + rows * WIDTH + columns[None, :], mask=in_grad, other=0.0)
+        in_low, inside = (rows < tokens) & (ranks < RANK), (rows < tokens) & (columns < WIDTH)[None, :]
+        at = rows * WIDTH + columns[None, :]
+        grad = tl.load(Grad + at, mask=inside, other=0.0)
         low = tl.load(Low + rows * low_down + ranks * low_across, mask=in_low, other=0.0)
-        for_b = product(tl.trans(grad), low, for_b)
+        for_b = product(tl.trans(grad), low, for_b)  # first, or the compiler waits after every instruction
         tl.store(ForLow + (strip * tokens + rows) * RANK + ranks, product(grad, b), mask=in_low)
+        if Gain is not None:
+            tl.store(Cast + at, (grad.to(tl.float32) * gain).to(Cast.dtype.element_ty), mask=inside)
     tl.store(ForB + (share * WIDTH + columns[:, None]) * RANK + ranks, for_b, mask=in_b)
+
+
+@triton.jit
+def _sum_parts(Parts, Total, size, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for _ in tl.static_range(COUNT):
+        total += tl.load(Parts + at, mask=at < size)
+        Parts += size
+    tl.store(Total + at, total, mask=at < size)

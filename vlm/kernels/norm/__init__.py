@@ -10,13 +10,22 @@ from vlm.kernels.support import use_triton
 
 
 def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    """LayerNorm if there is a bias, and else RMSNorm. The compiler gets PyTorch's, to fuse with what is around it."""
+    """LayerNorm if there is a bias, and else RMSNorm. Our kernel has no backward pass but `fork`'s."""
     is_traced = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, gain, bias))
-    if not (is_traced or torch.compiler.is_compiling()) and use_triton("the norm", x.device, x.dtype) and x.numel():
-        from vlm.kernels.norm import fused
-
-        return fused.normalize(x, gain, bias, eps)
+    if not is_traced and use_triton("the norm", x.device, x.dtype):
+        return torch.ops.vlm.normalize(x, gain, bias, eps)
     return F.rms_norm(x, gain.shape, gain, eps) if bias is None else F.layer_norm(x, gain.shape, gain, bias, eps)
+
+
+def _normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    from vlm.kernels.norm import fused
+
+    return fused.normalize(x, gain, bias, eps)
+
+
+torch.library.define("vlm::normalize", "(Tensor x, Tensor gain, Tensor? bias, float eps) -> Tensor")
+torch.library.impl("vlm::normalize", "default", _normalize)
+torch.library.register_fake("vlm::normalize", lambda x, *_: x.new_empty(x.shape))
 
 
 def fork(stream: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ FEW_ROWS = 1024
 def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """LayerNorm if there is a bias, and else RMSNorm."""
     out, rows, side = x.new_empty(x.shape), x.shape[:-1].numel(), triton.next_power_of_2(x.shape[-1])
-    warps = min(max(side // (256 if rows < FEW_ROWS else 512), 1), 16)
+    warps = min(max(side // (256 if rows < FEW_ROWS else 1024), 1), 16)
     _normalize[(rows,)](x.contiguous(), gain, bias, out, eps, x.shape[-1], side, num_warps=warps)
     return out
 

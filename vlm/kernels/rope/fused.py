@@ -35,7 +35,7 @@ def norm_and_rotate(out: Tensor, x: Tensor, gain: Tensor, rotation: Tensor, eps:
 def norm_and_rotate_backward(
     for_x: Tensor, for_gain: Tensor, grad: Tensor, x: Tensor, gain: Tensor, rotation: Tensor, eps: float
 ) -> None:
-    tensors = for_x, for_gain, grad, x, gain, rotation
+    tensors = for_x, for_gain if len(for_gain) else None, grad, x, gain, rotation
     _normed_backward[(len(x),)](*tensors, eps, x.shape[1], rotation.shape[2], num_warps=_warps(x))
 
 
@@ -58,7 +58,8 @@ def _normed_backward(ForX, ForGain, Grad, X, Gain, Rotation, eps, HEADS: tl.cons
     one, other = _load_halves(Grad, tl.program_id(0), HEADS, HALF)
     cos, sin = _load_halves(Rotation, tl.program_id(0), 1, HALF)
     one, other = one * cos + other * sin, other * cos - one * sin
-    _store_halves(ForGain, tl.sum(one * first, 0)[None, :], tl.sum(other * second, 0)[None, :], 1, HALF)
+    if ForGain is not None:
+        _store_halves(ForGain, tl.sum(one * first, 0)[None, :], tl.sum(other * second, 0)[None, :], 1, HALF)
     first_gain, second_gain = _load_halves(Gain, 0, 1, HALF)
     one, other = one * first_gain, other * second_gain
     along = tl.sum(one * first + other * second, 1)[:, None] / (2 * HALF)

@@ -27,18 +27,21 @@ def _forward(x: Tensor, gain: Tensor, rotation: Tensor, eps: float) -> Tensor:
 
 
 @torch.library.custom_op("vlm::normed_and_turned_backward", mutates_args=())
-def _gradients(grad: Tensor, x: Tensor, gain: Tensor, rotation: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _gradients(
+    grad: Tensor, x: Tensor, gain: Tensor, rotation: Tensor, eps: float, trains: bool
+) -> tuple[Tensor, Tensor]:
     from vlm.kernels.rope.fused import norm_and_rotate_backward
 
-    for_x, for_gain = _blanks(grad)
+    for_x, for_gain = _blanks(grad, trains)
     norm_and_rotate_backward(for_x, for_gain, grad.contiguous(), x.contiguous(), gain, rotation.contiguous(), eps)
     return for_x, for_gain
 
 
 @_gradients.register_fake
-def _blanks(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The gain's gradient comes in parts, one from each token."""
-    return grad.new_empty(grad.shape), grad.new_empty(grad.shape[0], grad.shape[2], dtype=torch.float32)
+def _blanks(grad: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """If the gain trains, its gradient comes in parts, one from each token."""
+    parts = grad.shape[0] if others[-1] else 0
+    return grad.new_empty(grad.shape), grad.new_empty(parts, grad.shape[2], dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -48,7 +51,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, gain, rotation = ctx.saved_tensors
-    for_x, parts = _gradients(grad, x, gain, rotation, ctx.eps)
+    for_x, parts = _gradients(grad, x, gain, rotation, ctx.eps, ctx.needs_input_grad[1])
     return for_x, parts.sum(0).to(gain.dtype) if ctx.needs_input_grad[1] else None, None, None
 
 

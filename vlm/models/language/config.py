@@ -267,6 +267,10 @@ class DecoderConfig(Section):
         return "a" in self.mixers
 
     @property
+    def is_dense_attention(self) -> bool:
+        return self.is_all_attention and not self.experts
+
+    @property
     def is_all_attention(self) -> bool:
         """No other mixer can continue several samples from one prefix."""
         return set(self.mixers) == {"a"}
