@@ -25,6 +25,7 @@ CARDS = {  # compute capability, the KiB of shared memory that NVIDIA allows a b
             "adamw",
             "float8",
             "scan:16",
+            "low_rank:16",
             "low_rank:32",
         ],
     ),

@@ -30,12 +30,12 @@ def test_outputs_and_gradients_are_right(form, tolerance):
     x, stream = draw(TOKENS, WIDTH, 1), draw(TOKENS, WIDTH, 1)
 
     def fused():
-        layers = [Adapted(weight, *own) for weight, own in zip(stored, factors, strict=True)]
+        layers = [Adapted(weight, *own, 0.5) for weight, own in zip(stored, factors, strict=True)]
         onto = adapted_project(form, x, layers[:1], stream)
         return *adapted_project(form, x, layers[:2]), *onto, adapted_swiglu_onto(form, stream, x, layers[2:])
 
     def exact():
-        q, k, gate, up, down = (w + b.double() @ a.double() for w, (a, b) in zip(weights, factors, strict=True))
+        q, k, gate, up, down = (w + 0.5 * b.double() @ a.double() for w, (a, b) in zip(weights, factors, strict=True))
         wide = x.double()
         return wide @ q.T, wide @ k.T, stream + wide @ q.T, stream + (F.silu(wide @ gate.T) * (wide @ up.T)) @ down.T
 

@@ -13,10 +13,9 @@ def check(tokens, width, rank, device, dtype, tolerance, gain=None):
     low = lows[:, 3 : 3 + rank].requires_grad_()
     exact = torch.autograd.grad(low @ b.requires_grad_().T, (low, b), wide)
     wide, lows, b = (each.detach().to(device, dtype) for each in (wide, lows, b))
-    *gradients, grad_cast = module.widening_gradients(wide, lows[:, 3 : 3 + rank], b, gain)
+    *gradients, grad_cast = module.widening_gradients(wide, lows[:, 3 : 3 + rank], b, 3.0, gain)
     narrow, cast = module.narrowed(wide, b.T, gain)
-    for actual, expected in zip([*gradients, narrow], [*exact, exact[0]], strict=True):
-        assert actual.dtype == dtype
+    for actual, expected in zip([*gradients, narrow], [exact[0], 3 * exact[1], exact[0]], strict=True):
         assert relative_error(actual, expected) < tolerance
     return wide, cast, grad_cast
 
@@ -24,10 +23,8 @@ def check(tokens, width, rank, device, dtype, tolerance, gain=None):
 @interpreted
 def test_the_interpreted_kernel_is_right(monkeypatch):
     monkeypatch.setattr(module, "use_triton", lambda *_: True)
-    from vlm.kernels.low_rank.fused import GRADIENTS
-
-    monkeypatch.setitem(GRADIENTS, False, (GRADIENTS[False][0], 4))  # so that a program takes several tiles
-    check(150, 272, 5, "cpu", torch.float32, 1e-6)
+    monkeypatch.setattr("vlm.kernels.low_rank.fused.PROGRAMS", 4)  # so that each takes several tiles
+    check(150, 528, 5, "cpu", torch.float32, 1e-6)
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.support.tiny.reference import Reference, picture
 from vlm import InputError, chat, check_data, export_model, load_recipe, train_model, verify_layout
 from vlm.batch import Example
 from vlm.data.conversation import Conversation
+from vlm.data.packing import group_examples, pack
 from vlm.generate.dialogue import user_turn
 from vlm.models.families import Naming, read_config
 from vlm.models.model import tensor_specs
@@ -66,6 +68,17 @@ def test_the_loss_and_every_gradient_equal_transformers(tiny, tmp_path, family, 
         losses.append(cross_entropy(logits, inputs["input_ids"][0, start:], reduction="none"))
     recipe = native(tiny(family), tmp_path, f"train.freeze=[{frozen}]")
     assert_same_step(recipe, reference.model, torch.cat(losses).mean())
+
+
+@pytest.mark.parametrize("doubled", [0, 1], ids=["stills", "beside a clip"])
+def test_one_frame_of_an_image_stands_for_both(tiny, tmp_path, doubled):
+    job = prepare(native(tiny("qwen3_vl"), tmp_path))
+    model = build_model(job.source, "fp32", torch.device("cpu"), "Qwen")
+    processor, groups = job.source.processor, group_examples(job.dataset.step(1), False)
+    readers = chain([processor.pixels] * doubled, repeat(processor.pixels_for_gpu))
+    batch = pack(groups, lambda source: next(readers)(source))
+    assert batch.images.pixels.shape[2] == 1 + doubled
+    torch.testing.assert_close(model.embed(batch), model.embed(pack(groups, processor.pixels)), rtol=1e-4, atol=1e-5)
 
 
 def test_text_only_qwen3_5_trains_and_is_exported_as_transformers_has_it(tmp_path):

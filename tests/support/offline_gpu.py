@@ -104,7 +104,7 @@ def low_rank(rank):
     wide, thin = torch.empty(2048, 2048).bfloat16(), torch.empty(2048, int(rank)).bfloat16()
     _narrowed(wide, wide[: 3 * int(rank)], torch.ones(()))
     for gain in (None, torch.ones(())):
-        _widening_gradients(wide, thin, thin, gain)
+        _widening_gradients(wide, thin, thin, 2.0, gain)
 
 
 def rope():

@@ -246,13 +246,19 @@ def _gather_images(
     return Images(
         keys=tuple(stamps),
         tiles=tuple(each.tiles for each in each_image),
-        pixels=torch.cat(ready) if is_ready else torch.empty(0),
+        pixels=_joined_tiles(ready) if is_ready else torch.empty(0),
         rows=torch.from_numpy(slots),
         features=torch.from_numpy(feature_at[slots]),
         grids=tuple(grids),
         places=_places(placed, length) if grids else None,
         unsized=() if is_ready else each_image,
     )
+
+
+def _joined_tiles(images: list[Tensor]) -> Tensor:
+    """Beside a clip, an image that has one frame for all gets them all."""
+    shape = np.broadcast_shapes(*{each.shape[1:] for each in images})
+    return torch.cat([each.expand(-1, *shape) for each in images])
 
 
 def _places(placed: list[tuple[Example, np.ndarray]], length: int) -> Tensor:

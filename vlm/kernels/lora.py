@@ -19,11 +19,12 @@ Form = Literal["plain", "float8"] | Kind  # in which the frozen weights take par
 
 
 class Adapted(NamedTuple):
-    """weight + b a. The weight is (out, in), or packed in 4 bits."""
+    """weight + scale · b a. The weight is (out, in), or packed in 4 bits. The factors may be wider than the input."""
 
     weight: Tensor
     a: Tensor
-    b: Tensor  # times the adapter's scale
+    b: Tensor
+    scale: float
 
 
 class Operand(NamedTuple):
@@ -36,51 +37,60 @@ class Operand(NamedTuple):
 def adapted_project(form: Form, x: Tensor, layers: Sequence[Adapted], onto: Tensor | None = None) -> tuple[Tensor, ...]:
     """x (T, in) -> a (T, out) for each layer, added `onto` a stream if there is one."""
     if not torch.is_grad_enabled():  # torch 2.11 cannot compile `apply` with *args and no gradient
-        return tuple(_project(form, x, layers, onto)[0])
-    return _Project.apply(form, x, onto, *(tensor for layer in layers for tensor in layer))
+        return tuple(_project(form, x, _for_products(layers, x), onto)[0])
+    return _Project.apply(form, tuple(layer.scale for layer in layers), x, onto, *_tensors(layers))
 
 
 def adapted_swiglu_onto(form: Form, stream: Tensor, x: Tensor, layers: Sequence[Adapted]) -> Tensor:
     """stream + the SwiGLU MLP of x, whose layers are gate, up and down."""
     if not torch.is_grad_enabled():
-        return _swiglu(form, stream, x, layers)[0]
-    return _SwiGLU.apply(form, stream, x, *(tensor for layer in layers for tensor in layer))
+        return _swiglu(form, stream, x, _for_products(layers, x))[0]
+    return _SwiGLU.apply(form, tuple(layer.scale for layer in layers), stream, x, *_tensors(layers))
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Form, x: Tensor, onto: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, low = _project(form, x, _layers(tensors), onto)
-        ctx.save_for_backward(x, low, *tensors)
-        ctx.form = form
+    def forward(
+        ctx: Any, form: Form, scales: Sequence[float], x: Tensor, onto: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        layers = _for_products(_layers(tensors, scales), x)
+        outputs, low = _project(form, x, layers, onto)
+        ctx.save_for_backward(x, low, *_tensors(layers))
+        ctx.form, ctx.scales = form, scales
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, low, *tensors = ctx.saved_tensors
-        _, wants_x, wants_stream = ctx.needs_input_grad[:3]
-        layers = _layers(tensors)
+        wants_x, wants_stream = ctx.needs_input_grad[2:4]
+        layers = _layers(tensors, ctx.scales)
         own, for_layers = _adapter_gradients(ctx.form if wants_x else "plain", x, low, layers, grads)
         for_x = _input_gradient(ctx.form, layers, own) if wants_x else None
-        return None, for_x, grads[0] if wants_stream else None, *for_layers
+        return None, None, for_x, grads[0] if wants_stream else None, *for_layers
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Form, stream: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
-        output, *kept = _swiglu(form, stream, x, _layers(tensors))
-        ctx.save_for_backward(x, *kept, *tensors)
-        ctx.form = form
+    def forward(ctx: Any, form: Form, scales: Sequence[float], stream: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
+        layers = _for_products(_layers(tensors, scales), x)
+        output, *kept = _swiglu(form, stream, x, layers)
+        ctx.save_for_backward(x, *kept, *_tensors(layers))
+        ctx.form, ctx.scales = form, scales
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, low, gates, ups, hidden, hidden_low, *tensors = ctx.saved_tensors
-        *inner, down = _layers(tensors)
+        *inner, down = _layers(tensors, ctx.scales)
         (own,), for_down = _adapter_gradients(ctx.form, hidden, hidden_low, [down], [grad])
         grads, largest = _backwards("swiglu_gradient", ctx.form, down, own, [gates, ups])
         inner_own, for_inner = _adapter_gradients(ctx.form, x, low, inner, grads, largest)
-        return None, grad, _input_gradient(ctx.form, inner, inner_own), *for_inner, *for_down
+        return None, None, grad, _input_gradient(ctx.form, inner, inner_own), *for_inner, *for_down
+
+
+def _for_products(layers: Sequence[Adapted], x: Tensor) -> list[Adapted]:
+    """With b scaled and in x's type, and a as it is. Outside these functions, each step would need its own backward."""
+    return [layer._replace(b=(layer.b * layer.scale).to(x.dtype)) for layer in layers]
 
 
 def _project(
@@ -109,7 +119,7 @@ def _swiglu(form: Form, stream: Tensor, x: Tensor, layers: Sequence[Adapted]) ->
 
 def _operand(form: Form, x: Tensor, layers: Sequence[Adapted], largest: Tensor | None = None) -> Operand:
     gain, scale = scaling([x], VALUES, largest) if form == "float8" else (None, None)
-    low, cast = narrowed(x, torch.cat([layer.a for layer in layers]), gain)
+    low, cast = narrowed(x, _joined([layer.a for layer in layers], 0).to(x.dtype), gain)
     return Operand(x if scale is None else Scaled(cast, scale), low)
 
 
@@ -127,10 +137,10 @@ def _adapter_gradients(
         layers, grads, _by_layer(low, layers), largest or [None] * len(grads), strict=True
     ):
         gain, scale = scaling([grad], GRADIENTS, most) if form == "float8" else (None, None)
-        for_low, for_own_b, cast = widening_gradients(grad, own, layer.b, gain)
+        for_low, for_own_b, cast = widening_gradients(grad, own, layer.b, layer.scale, gain)
         operands.append(Operand(grad if scale is None else Scaled(cast, scale), for_low))
         for_b.append(for_own_b)
-    for_a = (torch.cat([each.low for each in operands], 1).T @ x).split([layer.a.shape[0] for layer in layers])
+    for_a = (_joined([each.low for each in operands], 1).T @ x).float().split([layer.a.shape[0] for layer in layers])
     return operands, [each for factors in zip(for_a, for_b, strict=True) for each in (None, *factors)]
 
 
@@ -145,7 +155,13 @@ def _backwards(
     epilogue: str, form: Form, layer: Adapted, grad: Operand, reads: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     weight = _matrix(form, layer, grad.low, transposed=True)
-    return _product(epilogue, grad, [weight], [layer.a.T.contiguous()], reads)
+    return _product(
+        epilogue,
+        grad,
+        [weight],
+        [layer.a.T.to(grad.low.dtype, copy=True, memory_format=torch.contiguous_format)],
+        reads,
+    )
 
 
 def _product(
@@ -173,5 +189,15 @@ def _by_layer(low: Tensor, layers: Sequence[Adapted]) -> tuple[Tensor, ...]:
     return low.split([layer.a.shape[0] for layer in layers], dim=1)
 
 
-def _layers(tensors: Sequence[Tensor]) -> list[Adapted]:
-    return [Adapted(*tensors[start : start + 3]) for start in range(0, len(tensors), 3)]
+def _joined(parts: list[Tensor], dimension: int) -> Tensor:
+    return torch.cat(parts, dimension) if len(parts) > 1 else parts[0]
+
+
+def _tensors(layers: Sequence[Adapted]) -> list[Tensor]:
+    return [tensor for layer in layers for tensor in (layer.weight, layer.a, layer.b)]
+
+
+def _layers(tensors: Sequence[Tensor], scales: Sequence[float]) -> list[Adapted]:
+    return [
+        Adapted(tensors[3 * at], tensors[3 * at + 1], tensors[3 * at + 2], scale) for at, scale in enumerate(scales)
+    ]

@@ -15,7 +15,7 @@ from vlm.batch import Clip, Grid, ImageSource
 from vlm.data.boxes.geometry import Frame
 from vlm.data.images import image_size
 from vlm.data.processor.encoder import Encoder
-from vlm.data.processor.media import TileProcessor
+from vlm.data.processor.media import TileProcessor, planes_of
 from vlm.data.video import footage_of
 from vlm.errors import RowError
 
@@ -59,20 +59,22 @@ class AnySizeMedia(TileProcessor):
         return "".join(f"<{(pair[0] + pair[-1]) / 2:.1f} seconds>{tiles.join(self._fences)}" for pair in pairs)
 
     def pixels(self, image: Image.Image) -> Tensor:
+        return self.for_gpu(image).expand(-1, -1, self.resizer.temporal_patch_size, -1, -1).contiguous()
+
+    def for_gpu(self, image: Image.Image) -> Tensor:
+        """With one frame for all, which halves the bytes."""
         from transformers.image_processing_backends import TorchvisionBackend
 
         resizer, side = self.resizer, self._side
         if not isinstance(resizer, TorchvisionBackend):
-            return self._tiles(
-                resizer([image], do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"]
-            )
+            patches = resizer([image], do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"]
+            return self._tiles(patches)[:, :, :1]
         # Its own resizing, without the cut into patches and back, which takes twice as long as decoding.
         rows, columns, *_ = self._grid(image.size)
-        planes = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
         size = type(resizer.size)(height=rows * side, width=columns * side)
-        planes = TorchvisionBackend.resize(resizer, planes, size, resizer.resample)
+        planes = TorchvisionBackend.resize(resizer, planes_of(image), size, resizer.resample)
         tiles = planes.unflatten(2, (columns, side)).unflatten(1, (rows, side)).permute(1, 3, 0, 2, 4).flatten(0, 1)
-        return torch.stack([tiles.contiguous()] * resizer.temporal_patch_size, dim=2)
+        return tiles.contiguous()[:, :, None]
 
     def clip_pixels(self, frames: np.ndarray) -> Tensor:
         return self._tiles(self._resized_clip(self._whole_pairs(frames))["pixel_values_videos"])

@@ -15,7 +15,7 @@ from torch import Tensor
 from vlm.batch import Clip, ImageSource, Unsized
 from vlm.console import log
 from vlm.data.images import image_size
-from vlm.data.processor.media import TileProcessor
+from vlm.data.processor.media import TileProcessor, planes_of
 from vlm.data.video import Footage, footage_of
 from vlm.errors import InputError
 from vlm.models.config import ModelConfig, ProjectorConfig
@@ -58,11 +58,10 @@ class TiledMedia(TileProcessor):
         if resizer.do_image_splitting or resizer.backend != "torchvision":
             return self._resized(image, do_pad=False)  # its padding evens out a batch, and makes floats
         # Its own two passes, in half the time since the channels stay last. One pass would miss how the first clips.
-        pixels, side = torch.from_numpy(np.array(image.convert("RGB"))[None]), resizer.max_image_size["longest_edge"]
-        pixels = pixels.permute(0, 3, 1, 2)
+        pixels, side = planes_of(image), resizer.max_image_size["longest_edge"]
         for size in (*[resizer.size] * resizer.do_resize, type(resizer.size)(height=side, width=side)):
             pixels = resizer.resize(pixels, size, resample=resizer.resample)
-        return pixels.contiguous()
+        return pixels[None].contiguous()
 
     def for_gpu(self, image: Image.Image) -> Tensor | Unsized:
         """The processor first enlarges an image, to 2,048 pixels as a rule, which takes a core up to 0.1 s."""
@@ -80,7 +79,7 @@ class TiledMedia(TileProcessor):
         steps = np.diff([enlarged, (rows, columns), (side, side)], axis=0)
         if resizer.backend != "torchvision" and any(down < min(0, 2 * across) for down, across in steps):
             return self.pixels(image)
-        planes = torch.from_numpy(np.array(image.convert("RGB"))[None]).permute(0, 3, 1, 2).contiguous()
+        planes = planes_of(image)[None].contiguous()
         return Unsized(planes, (tuple(enlarged), (rows, columns)), "lanczos" if has_lanczos else "bicubic", side)
 
     def clip_pixels(self, frames: np.ndarray) -> Tensor:

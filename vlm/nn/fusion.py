@@ -61,7 +61,7 @@ class AdaptedProjection(Fused):
         return isinstance(layer, Linear) and layer.fuses_adapter and layer.bias is None
 
     def join(self, stream: Tensor, layer: Linear, x: Tensor) -> Tensor:
-        return adapted_project(layer.form, x, [layer.adapted(x.dtype)], onto=stream)[0]
+        return adapted_project(layer.form, x, [layer.adapted], onto=stream)[0]
 
 
 class AdaptedSwiGLU(Fused):
@@ -72,7 +72,7 @@ class AdaptedSwiGLU(Fused):
         return layer.gate_proj.form == layer.up_proj.form == layer.down_proj.form
 
     def join(self, stream: Tensor, layer: SwiGLU, x: Tensor) -> Tensor:
-        layers = [each.adapted(x.dtype) for each in (layer.gate_proj, layer.up_proj, layer.down_proj)]
+        layers = [each.adapted for each in (layer.gate_proj, layer.up_proj, layer.down_proj)]
         return adapted_swiglu_onto(layer.down_proj.form, stream, x, layers)
 
 

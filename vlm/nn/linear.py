@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from vlm.kernels.float8 import float8_project
@@ -84,9 +83,10 @@ class Linear(Layer):
     def frozen(self) -> Tensor:
         return local(self.packed if self.four_bit else self.weight)
 
-    def adapted(self, dtype: torch.dtype) -> Adapted:
+    @property
+    def adapted(self) -> Adapted:
         assert self.lora_scale is not None
-        return Adapted(self.frozen, local(self.lora_a).to(dtype), (local(self.lora_b) * self.lora_scale).to(dtype))
+        return Adapted(self.frozen, local(self.lora_a), local(self.lora_b), self.lora_scale)
 
     def adapt(self, rank: int, scale: float) -> None:
         """Adds a LoRA adapter. The factor that touches the split dimension is split with it."""
@@ -129,7 +129,7 @@ class Linear(Layer):
 
     def _unscaled(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.fuses_adapter:
-            return _biased(adapted_project(self.form, x, [self.adapted(x.dtype)])[0], bias)
+            return _biased(adapted_project(self.form, x, [self.adapted])[0], bias)
         y = self._without_adapter(x, bias)
         if self.lora_scale is None:
             return y
@@ -160,7 +160,7 @@ def side_by_side(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     if all(each.is_plain and each.float8 for each in layers):
         return float8_project(x, *(local(each.weight) for each in layers))
     if all(each.fuses_adapter and each.form == layers[0].form for each in layers):
-        outputs = adapted_project(layers[0].form, x, [each.adapted(x.dtype) for each in layers])
+        outputs = adapted_project(layers[0].form, x, [each.adapted for each in layers])
         return tuple(_biased(y, each.bias) for y, each in zip(outputs, layers, strict=True))
     return tuple(each(x) for each in layers)
 

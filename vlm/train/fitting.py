@@ -20,10 +20,9 @@ from vlm.train.traffic import Load, traffic
 
 # Tokens beyond which a larger micro-batch is hardly faster.
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
-# On a GPU this many lose about 3% and halve the activations. It is the choice for finetuning on images in bf16;
+# On a GPU this many lose about 2% and nearly halve the activations. It is the choice for finetuning on images in bf16;
 # pretraining runs are long enough for 3% to matter, and float8 casts its weights anew for every micro-batch.
-LEAN_TOKENS = 15360
-LEAN_TOKENS_IN_FULL = 18432  # each micro-batch then also adds to every weight's gradient
+LEAN_TOKENS = 18432
 LEAN_FROM_WIDTH = 1024  # a narrower decoder has few activations, and would wait for the host
 # Recomputing costs a third more time; micro-batches smaller than this cost more than that.
 FEWEST_TOKENS = {"cpu": 1, "cuda": 2048}
@@ -60,8 +59,7 @@ def choose(job: Job, kind: str, most_tokens: Callable[[bool], int]) -> MemoryPla
         recompute = most_tokens(False) < max(longest, wanted)
     is_lean = kind == "cuda" and job.source.config.has_tower and train.precision != "fp8"
     is_lean = is_lean and job.source.config.language.width >= LEAN_FROM_WIDTH
-    lean = LEAN_TOKENS if train.lora or "language" in train.freeze else LEAN_TOKENS_IN_FULL
-    enough = (lean if is_lean else ENOUGH_TOKENS[kind]) * layout.cp
+    enough = (LEAN_TOKENS if is_lean else ENOUGH_TOKENS[kind]) * layout.cp
     budget = train.token_budget or min(enough, most_tokens(recompute))
     if layout.pp > 1 and train.token_budget is None:
         # Micro-batches are padded to the budget, and it takes several to keep the stages busy.

@@ -1,5 +1,6 @@
 """What the ranks decide together from the memory that they have."""
 
+import math
 import platform
 import shlex
 
@@ -13,7 +14,7 @@ from vlm.kernels.support import triton_lacks
 from vlm.models.model import AnyModel, Model
 from vlm.models.trainable import is_adapter
 from vlm.parallel.world import World, device_name
-from vlm.train.fitting import MemoryPlan, choose, largest_batch
+from vlm.train.fitting import MemoryPlan, choose
 from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, tokens_that_fit
 from vlm.train.hardware import host_memory, peak_rate
 from vlm.train.job import Job
@@ -27,7 +28,7 @@ NEEDS_LESS = (
 )
 LAUNCH_SECONDS = 0.006  # that a slow host takes for the kernels of a block with adapters
 USUAL_RATE = 150e12  # FLOP/s, for a GPU that we do not know
-WITH_GRAPHS = 1.4  # on what grows with the tokens, since graphs lend their memory to nothing else
+WITH_GRAPHS = 1.3  # on what grows with the tokens, since graphs lend their memory to nothing else
 
 
 def device_of(device: torch.device, ranks: int) -> Device:
@@ -74,9 +75,10 @@ def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> b
     # Rollouts would need the graphs' memory at every step.
     if len(blocks) < 2 or not is_plain or not all(map(is_adapter, trained)) or recipe.train.objective == "grpo":
         return False
-    device, tokens = device_of(world.device, 1), largest_batch(job, plan)
+    # Those of a usual micro-batch. If a fuller one has no room, the run goes on without graphs.
+    device, tokens = device_of(world.device, 1), job.step_tokens // math.ceil(job.step_tokens / plan.token_budget)
     rate = peak_rate(device_name(world.device), recipe.train.precision) or USUAL_RATE
-    waits = 2 * multiplications(blocks[0]) * min(tokens, job.step_tokens) / rate < LAUNCH_SECONDS
+    waits = 2 * multiplications(blocks[0]) * tokens / rate < LAUNCH_SECONDS
     return waits and footprint(job, model, device).peak(tokens, plan.recompute, WITH_GRAPHS) <= device.capacity
 
 

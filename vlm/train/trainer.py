@@ -130,6 +130,7 @@ class Trainer:
         return rate_factor(self.job.recipe.train, number, self.job.steps)
 
     def validate(self) -> dict[str, float]:
+        self._release_graphs()
         figures = self.objective.validate()
         if math.isfinite(figures["valid_loss"]) or self.engine.loss_scale is None:
             return figures
@@ -149,8 +150,7 @@ class Trainer:
         Its modules are its own, so that training's mode, hooks and compiled graphs stay untouched.
         """
         model = self.job.source.new_model(self.job.recipe.train.lora)
-        if self.replay is not None:
-            self.replay.release()
+        self._release_graphs()
         with self.engine.gathered():
             training = declared(self.model)
             for name, each in declared(model).items():
@@ -205,6 +205,10 @@ class Trainer:
         self.plan = plan or plan_memory(job, self.model, self.world)
         self._replays = suits_replay(job, self.model, self.plan, self.world)
         self._choose_fast_paths(job)
+
+    def _release_graphs(self) -> None:
+        if self.replay is not None:
+            self.replay.release()
 
     def _set_replay(self, replay: Replay | None) -> None:
         self.replay = replay

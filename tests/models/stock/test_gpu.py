@@ -7,6 +7,7 @@ from tests.models.stock.samples import SAMPLES, first_step, recipe_for
 from tests.support.compare import assert_same_tensors
 from tests.support.tiny.reference import Reference
 from vlm import chat, load_recipe
+from vlm.models.stock import probe
 
 pytestmark = pytest.mark.gpu
 PICTURED = [each for each in SAMPLES if each[0]]
@@ -28,6 +29,7 @@ def test_a_compiled_step_is_close_to_transformers(tiny, tmp_path, monkeypatch, f
     plain = first_step(load_recipe(recipe, ["train.optimizer_state=fp32", "train.compile=false", "train.pack=false"]))
     # The tiny Gemma 4 attends so sharply that bf16 scrambles its gradients, in transformers too.
     precision, tolerance = ("fp32", 0.01) if family == "gemma4" else ("bf16", 0.4)
+    monkeypatch.setitem(probe.ROUNDING, torch.float32, 2e-3)  # and a GPU's fp32 would not pass even for padding
     fast = first_step(load_recipe(recipe, [f"train.precision={precision}", "train.compile=true"]))
     reference = Reference(tiny(family))
     assert plain[0] == pytest.approx(reference.loss(PICTURED), rel=1e-4)

@@ -24,6 +24,13 @@ if TYPE_CHECKING:
     from transformers import BaseImageProcessor, ProcessorMixin
 
 
+def planes_of(image: Image.Image) -> Tensor:
+    """(3, height, width) uint8, with the channels last in memory."""
+    import torch
+
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+
+
 class MediaProcessor(ABC):
     """The image side of a processor of transformers."""
 
@@ -107,7 +114,7 @@ class TileProcessor(MediaProcessor):
             raise RowError("the model normalises video otherwise than images. Set model.implementation=transformers.")
 
     def for_gpu(self, image: Image.Image) -> Tensor | Unsized:
-        """As `pixels`, or the image as it is where a CPU could not resize it in time."""
+        """As `pixels`, or less where a GPU that computes in 16 bits can do the rest."""
         return self.pixels(image)
 
     def clip_pixels(self, frames: np.ndarray) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 from vlm.kernels.float8.casts import GRADIENTS, VALUES
 from vlm.kernels.support import use_triton
 
+Gradients = tuple[Tensor, Tensor, Tensor]
+
 MOST_RANK = 32  # beyond it, the gradients' partial sums are more traffic than a second reading
 
 
@@ -19,11 +21,11 @@ def narrowed(x: Tensor, a: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor]
     return x @ a.T, _cast(x, gain, VALUES)
 
 
-def widening_gradients(grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Of low (T, rank) and b (out, rank), from their product's grad (T, out); and grad's cast."""
+def widening_gradients(grad: Tensor, low: Tensor, b: Tensor, scale: float, gain: Tensor | None) -> Gradients:
+    """From the grad (T, out) of low (T, rank) times b (out, rank): low's, b's times `scale` in fp32, and its cast."""
     if b.shape[1] <= MOST_RANK and use_triton("adapters", grad.device, grad.dtype):
-        return torch.ops.vlm.widening_gradients(grad, low, b, gain)
-    return grad @ b, grad.T @ low, _cast(grad, gain, GRADIENTS)
+        return torch.ops.vlm.widening_gradients(grad, low, b, scale, gain)
+    return grad @ b, (grad.T @ low).float() * scale, _cast(grad, gain, GRADIENTS)
 
 
 def _cast(x: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -32,7 +34,8 @@ def _cast(x: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 torch.library.define("vlm::narrowed", "(Tensor x, Tensor a, Tensor gain) -> (Tensor, Tensor)")
 torch.library.define(
-    "vlm::widening_gradients", "(Tensor grad, Tensor low, Tensor b, Tensor? gain) -> (Tensor, Tensor, Tensor)"
+    "vlm::widening_gradients",
+    "(Tensor grad, Tensor low, Tensor b, float scale, Tensor? gain) -> (Tensor, Tensor, Tensor)",
 )
 
 
@@ -42,9 +45,9 @@ def _blanks(x: Tensor, a: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.register_fake("vlm::widening_gradients")
-def _blank_gradients(grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _blank_gradients(grad: Tensor, low: Tensor, b: Tensor, scale: float, gain: Tensor | None) -> Gradients:
     cast = grad.new_empty(0) if gain is None else grad.new_empty(grad.shape, dtype=GRADIENTS)
-    return low.new_empty(low.shape), b.new_empty(b.shape), cast
+    return low.new_empty(low.shape), b.new_empty(b.shape, dtype=torch.float32), cast
 
 
 def _narrowed(x: Tensor, a: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,11 +58,11 @@ def _narrowed(x: Tensor, a: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     return results
 
 
-def _widening_gradients(grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _widening_gradients(grad: Tensor, low: Tensor, b: Tensor, scale: float, gain: Tensor | None) -> Gradients:
     from vlm.kernels.low_rank import fused
 
-    results = _blank_gradients(grad, low, b, gain)
-    fused.gradients(grad.contiguous(), low, b.contiguous(), gain, *results)
+    results = _blank_gradients(grad, low, b, scale, gain)
+    fused.gradients(grad.contiguous(), low, b.contiguous(), scale, gain, *results)
     return results
 
 

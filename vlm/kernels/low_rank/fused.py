@@ -18,9 +18,10 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-# By timing on an H200. Only Hopper has fused adapters, and so its shared memory is the limit.
-NARROWING = Tile(64, 128, 4, 3)
-GRADIENTS = {False: (Tile(64, 256, 4, 4), 132), True: (Tile(64, 256, 8, 4), 132)}  # and programs, by whether they cast
+# By timing on an H100. Only Hopper has fused adapters, and so its shared memory is the limit.
+NARROWING, GRADIENTS = Tile(64, 128, 4, 3), Tile(64, 512, 8, 3)
+WITH_HIGHER_RANK = Tile(64, 256, 4, 4)  # for the gradients, above 16
+PROGRAMS = 132  # for the gradients: one for each multiprocessor
 SUMMED_AT_ONCE = 512
 
 
@@ -29,21 +30,19 @@ def narrow(x: Tensor, a: Tensor, gain: Tensor, low: Tensor, cast: Tensor) -> Non
     _narrow[grid](x, a, gain, low, cast, len(x), width, rank, _side(rank), **NARROWING._asdict())
 
 
-def gradients(
-    grad: Tensor, low: Tensor, b: Tensor, gain: Tensor | None, for_low: Tensor, for_b: Tensor, cast: Tensor
-) -> None:
+def gradients(grad: Tensor, low: Tensor, b: Tensor, scale: float, gain: Tensor | None, *results: Tensor) -> None:
     """A program takes a share of the rows in a strip of columns, and so gives a part of each gradient."""
-    (width, rank), (tile, programs) = b.shape, GRADIENTS[gain is not None]
+    (width, rank), (*totals, cast) = b.shape, results
+    tile = GRADIENTS._replace(num_warps=4 if gain is None else 8) if rank <= 16 else WITH_HIGHER_RANK
     strips = triton.cdiv(width, tile.COLUMNS)
-    grid, results = (strips, max(programs // strips, 1)), (for_low, for_b)
-    parts = [
-        each.new_empty(count, each.numel(), dtype=torch.float32) for count, each in zip(grid, results, strict=True)
-    ]
-    _gradients[grid](
+    grid = strips, max(PROGRAMS // strips, 1)
+    parts = [each.new_empty(count, each.numel(), dtype=torch.float32) for count, each in zip(grid, totals, strict=True)]
+    _thin_gradients[grid](
         grad, low, b, gain, *parts, cast, len(grad), *low.stride(), width, rank, _side(rank), **tile._asdict()
     )
-    for own, total in zip(parts, results, strict=True):
-        _sum_parts[(triton.cdiv(total.numel(), SUMMED_AT_ONCE),)](own, total, total.numel(), len(own), SUMMED_AT_ONCE)
+    for own, total, factor in zip(parts, totals, (1.0, scale), strict=True):
+        count, size = own.shape
+        _sum_parts[(triton.cdiv(size, SUMMED_AT_ONCE),)](own, total, factor, size, count, SUMMED_AT_ONCE)
 
 
 def _side(rank: int) -> int:
@@ -68,7 +67,7 @@ def _narrow(
 
 
 @triton.jit
-def _gradients(
+def _thin_gradients(
     Grad, Low, B, Gain, ForLow, ForB, Cast, tokens, low_down, low_across,
     WIDTH: tl.constexpr, RANK: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -93,10 +92,10 @@ def _gradients(
 
 
 @triton.jit
-def _sum_parts(Parts, Total, size, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+def _sum_parts(Parts, Total, factor, size, COUNT: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for _ in tl.static_range(COUNT):
         total += tl.load(Parts + at, mask=at < size)
         Parts += size
-    tl.store(Total + at, total, mask=at < size)
+    tl.store(Total + at, total * factor, mask=at < size)

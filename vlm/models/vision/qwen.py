@@ -63,9 +63,11 @@ class PackedTower(Tower):
             self.declare("position_embedding", Spec((config.table_side**2, width), normal(0.02)))
 
     def forward(self, pixels: Tensor, grids: Sequence[Grid] = ()) -> Tensor:
-        """(tiles, 3, frames, side, side) uint8 -> (tiles, a tile's patches, readouts × width), the last first."""
+        """(tiles, 3, frames or 1, side, side) uint8 -> (tiles, a tile's patches, readouts × width), the last first."""
         config, weight, device = self.config, local(self.patch_weight), pixels.device
         bias = local(self.patch_bias) if self.has_patch_bias else None
+        if pixels.shape[2] < config.frames:  # they are all alike
+            weight = weight.sum(2)
         x = linear(self._patches(pixels, weight.dtype), weight.flatten(1), bias)
         grids = [Grid(*grid[:2]) for grid in grids for _ in range(grid.times)]  # each time of a clip is seen alone
         places, order, windows = (upload(each, device) for each in _layout(grids, config))
