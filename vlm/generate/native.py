@@ -17,7 +17,7 @@ from vlm.generate.draft import Draft, advance
 from vlm.generate.generator import HALVED, Event, Request
 from vlm.generate.pages import Pages, Prefix, marks_of
 from vlm.generate.runner import IDLE, Prompt, Runner, Token
-from vlm.kernels.allocator import is_out_of_memory, upload
+from vlm.kernels.allocator import gpu_memory, is_out_of_memory, upload
 from vlm.models.model import Model
 
 PASS_TOKENS = {"cpu": 4096, "cuda": 16_384}  # of the prompts that start together, unless one alone has more
@@ -251,5 +251,4 @@ class NativeGenerator:
     def _cache_bytes(self) -> int:
         if (device := self._runner.device).type != "cuda":
             return CPU_CACHE_BYTES
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + unused) // 2
+        return int(gpu_memory(device) - torch.cuda.memory_allocated(device)) // 2

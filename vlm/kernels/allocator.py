@@ -26,6 +26,12 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
+def gpu_memory(device: torch.device) -> float:
+    """All the bytes that this process could have, with those that it has."""
+    (free, total), share = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
+    return min(free + torch.cuda.memory_reserved(device), share * total)
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only a copy from pinned memory is sure not to wait for a GPU."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlm.console import log
 from vlm.errors import InputError
+from vlm.kernels.allocator import gpu_memory
 from vlm.kernels.attention import LARGEST_HEAD
 from vlm.kernels.support import triton_lacks
 from vlm.models.model import AnyModel, Model
@@ -34,8 +35,7 @@ WITH_GRAPHS = 1.3  # on what grows with the tokens, since graphs lend their memo
 def device_of(device: torch.device, ranks: int) -> Device:
     """As it is now. The ranks on a CPU share its memory."""
     if device.type == "cuda":
-        (free, total), share = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
-        return Device("cuda", not triton_lacks(device), min(free + torch.cuda.memory_reserved(device), share * total))
+        return Device("cuda", not triton_lacks(device), gpu_memory(device))
     return Device("cpu", False, host_memory() / ranks)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vlm.batch import Boundaries
 from vlm.kernels.graphs import Recorder
 from vlm.nn.context import Context
+from vlm.train.optimizer import local_gradient
 
 MOST_GRAPHS = 96
 LEAST_STEP = 256  # from one length to the next. The fused products take so many tokens at a time anyway
@@ -69,7 +70,7 @@ class Replay:
             for weight, copy in zip(self._trained, torch._foreach_mul(self._gradients, 1), strict=True):
                 weight.grad = copy
         elif self._trained:
-            torch._foreach_add_([weight.grad for weight in self._trained], self._gradients)  # type: ignore[arg-type]
+            torch._foreach_add_(list(map(local_gradient, self._trained)), self._gradients)
         return self._buffers["x"][: len(grad)].clone() if self._wants_x else None
 
     def _forward(self) -> None:
