@@ -109,6 +109,8 @@ def _reopen(datasets: ModuleType, folder: Path, split: str | None, fingerprint: 
 def _fault(name: str, error: Exception) -> InputError:
     if (fault := hub_fault(name, error)) is not None:
         return fault
+    if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):  # httpx's or httpx2's, by the version
+        return transfer_fault(name, error)
     if isinstance(error, OSError):  # `datasets` drops the hub's answer to its first request, so that is made again
         try:
             get_hf_file_metadata(hf_hub_url(name, "README.md", repo_type="dataset"), timeout=PATIENCE)
