@@ -21,7 +21,9 @@ from vlm.train.job import prepare
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(Version(transformers.__version__).release < (5, 27), reason="it misplaces Qwen's video"),
+    pytest.mark.skipif(
+        Version(transformers.__version__).release < (5, 27), reason="before 5.27, transformers misplaces Qwen's video"
+    ),
 ]
 ON_BOTH = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm")
 WITHOUT_VIDEO_PARTS = ("internvl",)  # in the template of its tiny model

@@ -59,7 +59,8 @@ def test_choices_differ_and_a_seed_repeats_them_all(server):
 
     first = choices(seed=7)
     assert choices(seed=7) == first
-    assert len({*first, *choices(seed=8), *choices(seed=-7), *choices(), *choices()}) == 20
+    assert len({*first, *choices(seed=8), *choices(seed=-7)}) == 12
+    assert len({*choices(), *choices()} - {*first}) > 4  # not 8, since two that end early may agree by chance
     assert first[0] == vlm.chat(server.name, "Hello", max_new_tokens=16, sampling=vlm.Sampling(1.0, seed=7))
 
 

@@ -73,7 +73,8 @@ def test_it_follows_fp32_and_resumes_exactly_while_the_scale_moves(tmp_path, mon
 
 def test_a_run_that_overflows_on_its_way_goes_on_in_fp32_and_resumes_so(tmp_path, monkeypatch):
     recipe = load_recipe(tiny_recipe(tmp_path, "llama"), [FP16, "model.quantize=nf4", "train.lora.rank=2"])
-    layout, backward = "dp=2 zero=3", TorchEngine._backward
+    layout = "dp=2 zero=2" if torch.__version__ < "2.12" else "dp=2 zero=3"  # older ones cannot shard 4-bit weights
+    backward = TorchEngine._backward
 
     def overflowing_in_step_2(self, step, scale=1.0):
         return backward(self, step, scale) * (torch.inf if self.loss_scale and self.loss_scale.steps else 1)

@@ -154,7 +154,7 @@ def test_training_on_from_an_adapter_keeps_its_update_out_of_the_4_bits(stock, t
     assert any(each.dtype == torch.uint8 for each in stored_tensors(run / "model").values()) == is_published
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="it is refused there")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="ZeRO 3 with nf4 is refused before torch 2.12")
 def test_zero_3_equals_one_process(tmp_path):
     prepare(recipe := with_layout(tiny_recipe(tmp_path, "llama"), "dp=2 zero=3", *QLORA))
     assert (verdict := run_ranks(verify_layout, world_size(recipe), recipe)[0]).passed, verdict

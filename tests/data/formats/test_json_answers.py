@@ -1,6 +1,7 @@
-import json
+import sys
 from datetime import date
 from decimal import Decimal
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -71,7 +72,7 @@ def test_arrow_adds_no_keys(tmp_path):
 
 
 def test_an_answer_that_is_nested_too_deeply_spoils_only_its_row(tmp_path):
-    answer = json.loads('{"a": ' * 700 + "1" + "}" * 700)
+    answer = reduce(lambda inner, _: {"a": inner}, range(sys.getrecursionlimit()), 1)
     reader = Reader(open_file(written(tmp_path, '{"question": "Q", "answer": "A"}')), Columns())
     with pytest.raises(RowError, match="nested too deeply"):
         reader.read({"question": "Q", "answer": answer})

@@ -67,7 +67,10 @@ def test_a_layout_equals_one_process(tiny, tmp_path, family, layout):
     assert (result := verdict(with_layout(recipe_for(tiny(family), tmp_path, UNEVEN), layout))).passed, result
 
 
-@pytest.mark.parametrize(("family", "settings"), [("qwen3_vl_moe", ["train.freeze=[]"]), ("gemma4", LORA[:1])])
+# The tiny Gemma 4's gradient changes so fast that longer steps would magnify rounding a hundred times.
+@pytest.mark.parametrize(
+    ("family", "settings"), [("qwen3_vl_moe", ["train.freeze=[]"]), ("gemma4", [LORA[0], "train.lr=1e-4"])]
+)
 def test_a_run_resumes_on_another_layout(tiny, tmp_path, family, settings):
     recipe = recipe_for(tiny(family), tmp_path, "train.steps=4", *settings)
     train_on(recipe, f"output={tmp_path / 'unbroken'}")
