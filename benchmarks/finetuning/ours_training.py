@@ -81,8 +81,7 @@ class Stopwatch:
         results = self._step(trainer, 1, replace(step, batches=step.batches[:2]))
         if trainer.plan != self.first_plan:
             raise RuntimeError("It ran out of memory in rehearsal, so its steps would not be the planned ones.")
-        if trainer.replay:
-            trainer.replay.release()
+        trainer.release_graphs()
         return results
 
     def _count(self, step: Step) -> int:

@@ -22,6 +22,10 @@ class Recorder:
         self._stream = torch.cuda.Stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None  # a pool lives as long as one of its graphs
 
+    def start_afresh(self) -> None:
+        """The memory of its graphs so far goes with them. The stream stays, since cuBLAS keeps a workspace for each."""
+        self._latest = None
+
     def record(self, work: Callable[[], T], rehearses: bool = False) -> tuple[torch.cuda.CUDAGraph, T]:
         """If it `rehearses`, the work first runs once, which compiles its kernels."""
         graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)

@@ -89,7 +89,7 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def _for_products(layers: Sequence[Adapted], x: Tensor) -> list[Adapted]:
-    """With b scaled and in x's type, and a as it is. Outside these functions, each step would need its own backward."""
+    """From here on b includes the scale, which is still needed for b's gradient, and has x's type."""
     return [layer._replace(b=(layer.b * layer.scale).to(x.dtype)) for layer in layers]
 
 

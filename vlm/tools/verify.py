@@ -81,6 +81,7 @@ def compare(job: Job, world: World, steps: int) -> Verdict:
         trainer.objective.start(None, steps, lambda: False)
         for number in range(1, steps + 1):
             loss = float(trainer.engine.backward(trainer.objective.step(number)))
+            trainer.release_graphs()
             gradients = reference.backward(number) if reference else {}
             own = reference and (reference.loss, reference.norm, list(gradients))
             wanted_loss, wanted_norm, names = world.gather(own)[0] or (0.0, 0.0, [])

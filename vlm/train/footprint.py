@@ -126,8 +126,8 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
     size, in_float8 = compute_dtype(job.recipe).itemsize, train.precision == "fp8"
     is_compiled = device.has_triton and is_worth_compiling(job)
     stacks = model.stacks(keeps_inputs=layout.engine == "deepspeed" and layout.zero == 3)
-    is_lean = device.has_triton and isinstance(model, Model) and model.config.language.is_dense_attention
-    loose = UNCOMPILED_ON_KERNELS if is_lean else UNCOMPILED
+    is_lean = isinstance(model, Model) and model.config.language.is_dense_attention and not model.trains_tower
+    loose = UNCOMPILED_ON_KERNELS if is_lean and device.has_triton else UNCOMPILED
     entry = size * (1 if is_compiled else loose) * (WITH_CASTS if in_float8 else 1)
 
     matrices = (each for block in model.decoder_blocks() for each in block.parameters() if each.dim() == 2)

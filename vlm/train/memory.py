@@ -66,7 +66,8 @@ def plan_memory(job: Job, model: AnyModel, world: World) -> MemoryPlan:
 def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> bool:
     """Whether CUDA graphs can hold the decoder's blocks, have room, and spare the GPU a wait. It has no storage yet."""
     recipe, blocks = job.recipe, model.decoder_blocks()
-    is_alone = world.size == 1 and recipe.parallel.engine == "torch" and not recipe.parallel.offload
+    layout = recipe.parallel  # FSDP's hooks on a block would be recorded with it
+    is_alone = world.size == 1 and layout.engine == "torch" and layout.zero < 3 and not layout.offload
     if not (world.device.type == "cuda" and is_alone and isinstance(model, Model) and not triton_lacks(world.device)):
         return False
     decoder = model.config.language

@@ -33,13 +33,14 @@ class Replay:
         self._step, self._most_tokens = int(STEP_WORK / sum(map(Tensor.numel, weights))), most_tokens
         self._gradients = list(map(torch.empty_like, self._trained))
         self._buffers: dict[str, Tensor] = {}
-        self._is_compiled = False
-        self.release()
+        self._graphs = OrderedDict[tuple[str, int, bool], torch.cuda.CUDAGraph]()
+        self._recorder: Recorder | None = None  # from the end of the first pass on
 
     def release(self) -> None:
         """Frees the graphs' memory for other work, until the next pass."""
-        self._graphs = OrderedDict[tuple[str, int, bool], torch.cuda.CUDAGraph]()
-        self._recorder: Recorder | None = None
+        self._graphs.clear()
+        if self._recorder is not None:
+            self._recorder.start_afresh()
 
     def padded(self, tokens: int) -> int:
         """By less than a quarter, unless they are very few."""
@@ -65,9 +66,10 @@ class Replay:
         """Returns x's gradient, and adds the weights' to their own."""
         self._grad = self._held("y", grad)
         self._play(self._backward)
-        self._is_compiled = True
+        self._recorder = self._recorder or Recorder(grad.device)
         if self._trained and self._trained[0].grad is None:
-            for weight, copy in zip(self._trained, torch._foreach_mul(self._gradients, 1), strict=True):
+            copies = torch._foreach_mul(self._gradients, 1)  # in a few launches
+            for weight, copy in zip(self._trained, copies, strict=True):
                 weight.grad = copy
         elif self._trained:
             torch._foreach_add_(list(map(local_gradient, self._trained)), self._gradients)
@@ -88,12 +90,11 @@ class Replay:
 
     def _play(self, work: Callable[[], None]) -> None:
         """The first pass runs as it is, since kernels are compiled and tuned in it."""
-        if not self._is_compiled:
+        if self._recorder is None:
             work()
             return
-        if self._recorder is None:
+        if not self._graphs:
             torch.cuda.empty_cache()  # graphs cannot use what is cached, nor free it
-            self._recorder = Recorder(self._x.device)
         if (key := (work.__name__, self._length, self._wants_x)) not in self._graphs:
             with torch.compiler.set_stance("fail_on_recompile"):
                 self._graphs[key] = self._recorder.record(work)[0]

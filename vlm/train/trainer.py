@@ -130,7 +130,7 @@ class Trainer:
         return rate_factor(self.job.recipe.train, number, self.job.steps)
 
     def validate(self) -> dict[str, float]:
-        self._release_graphs()
+        self.release_graphs()
         figures = self.objective.validate()
         if math.isfinite(figures["valid_loss"]) or self.engine.loss_scale is None:
             return figures
@@ -150,7 +150,7 @@ class Trainer:
         Its modules are its own, so that training's mode, hooks and compiled graphs stay untouched.
         """
         model = self.job.source.new_model(self.job.recipe.train.lora)
-        self._release_graphs()
+        self.release_graphs()
         with self.engine.gathered():
             training = declared(self.model)
             for name, each in declared(model).items():
@@ -162,6 +162,11 @@ class Trainer:
                 cache.clear_if_full()
                 model.feature_cache = cache
             yield model.eval().requires_grad_(False)
+
+    def release_graphs(self) -> None:
+        """Before other work needs their memory."""
+        if self.replay is not None:
+            self.replay.release()
 
     def _backward(self, number: int, step: Step) -> Tensor:
         if self.engine.loss_scale is not None:
@@ -182,7 +187,7 @@ class Trainer:
                 if self.replay is not None:
                     log.warning(f"The run goes on without CUDA graphs: {shorten(str(error), 200)}")
                     cast(TorchEngine, self.engine).discard_step()
-                    self._set_replay(None)
+                    self.replay = cast(Model, self.model).language.replay = None
                     continue
                 if not is_out_of_memory(error):
                     raise
@@ -206,20 +211,13 @@ class Trainer:
         self._replays = suits_replay(job, self.model, self.plan, self.world)
         self._choose_fast_paths(job)
 
-    def _release_graphs(self) -> None:
-        if self.replay is not None:
-            self.replay.release()
-
-    def _set_replay(self, replay: Replay | None) -> None:
-        self.replay = replay
-        if isinstance(self.model, Model):
-            self.model.language.replay = replay
-
     def _start_engine(self, job: Job) -> None:
         self._dtype = compute_dtype(job.recipe)
         self.engine = start_engine(self.model, partial(fill, job.source, self.projector_start), job.recipe, self.world)
-        most_tokens = GPU_TOKEN_MULTIPLE * math.ceil(largest_batch(job, self.plan) / GPU_TOKEN_MULTIPLE)
-        self._set_replay(Replay(self.model.decoder_blocks()[:-1], most_tokens) if self._replays else None)
+        self.replay: Replay | None = None
+        if self._replays and isinstance(self.model, Model):
+            most_tokens = GPU_TOKEN_MULTIPLE * math.ceil(largest_batch(job, self.plan) / GPU_TOKEN_MULTIPLE)
+            self.replay = self.model.language.replay = Replay(self.model.decoder_blocks()[:-1], most_tokens)
         if not isinstance(self.model, StockModel):
             return
         with suppress(NotFiniteError) if self.engine.loss_scale else nullcontext():

@@ -32,15 +32,15 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     from vlm.kernels.rope.fused import norm_and_rotate_backward
 
-    for_x, for_gain = _blanks(grad, trains)
+    for_x, for_gain = _blanks(grad, x, gain, rotation, eps, trains)
     norm_and_rotate_backward(for_x, for_gain, grad.contiguous(), x.contiguous(), gain, rotation.contiguous(), eps)
     return for_x, for_gain
 
 
 @_gradients.register_fake
-def _blanks(grad: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _blanks(grad: Tensor, x: Tensor, gain: Tensor, rotation: Tensor, eps: float, trains: bool) -> tuple[Tensor, Tensor]:
     """If the gain trains, its gradient comes in parts, one from each token."""
-    parts = grad.shape[0] if others[-1] else 0
+    parts = grad.shape[0] if trains else 0
     return grad.new_empty(grad.shape), grad.new_empty(parts, grad.shape[2], dtype=torch.float32)
 
 
