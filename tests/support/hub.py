@@ -1,5 +1,7 @@
 """Real models from the hub, for tests that can do without them only when the hub cannot be reached."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,22 @@ def download_or_skip(name):
         if not is_unreachable(error):
             raise
         pytest.skip(f"the hub cannot be reached for {name}: {error}")
+
+
+def shallow_copy(original, folder, **layers):
+    """A published model's files, with only the first layers of some parts: `vision_config=2`."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    config = AutoConfig.from_pretrained(original)
+    for part, count in layers.items():
+        getattr(config, part).num_hidden_layers = count
+    AutoModelForImageTextToText.from_pretrained(original, config=config).save_pretrained(folder)
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+    values = json.loads((folder / "config.json").read_text())
+    for part, count in layers.items():
+        values[part]["num_hidden_layers"] = count
+    (folder / "config.json").write_text(json.dumps(values))
+    return folder
 
 
 def is_unreachable(error):

@@ -111,13 +111,3 @@ def test_real_siglip(hub):
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_decoders(hub, name):
     assert_same_step(hub(name), [text_example(12, 5000, prompt=4)])
-
-
-@pytest.mark.hub
-def test_real_smolvlm(hub):
-    folder = hub("HuggingFaceTB/SmolVLM-256M-Instruct")
-    source = open_model(folder, max_tiles=1)
-    examples = examples_for(source)[1:2]
-    with torch.no_grad():
-        expected = stock_logits(load_stock(folder), source, examples)
-        assert_close(build(source).logits(batch_of(source, examples)), expected)

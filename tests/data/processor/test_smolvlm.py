@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.generators import generate
+from tests.support.hub import shallow_copy
 from tests.support.tokenizers import conversation, stock_inputs, taught
 from vlm.data.conversation import Conversation
 from vlm.data.packing import group_examples, pack
@@ -39,9 +40,9 @@ def stock(folder):
 
 
 @pytest.fixture(scope="module")
-def models(folder):
-    theirs = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    return load_model(folder, "fp32", "cpu")[0], theirs
+def shallow(folder, tmp_path_factory):
+    """How tiles find their slots does not depend on the tower's depth, and each of its layers is slow."""
+    return shallow_copy(folder, tmp_path_factory.mktemp("shallow"), vision_config=1)
 
 
 def assert_same_inputs(processor, example, expected):
@@ -61,16 +62,18 @@ def test_a_training_row_with_all_its_tiles(folder, stock):
 
 
 @pytest.mark.parametrize(
-    ("images", "max_tiles", "settings", "tiles"),
+    ("weights", "images", "max_tiles", "settings", "tiles"),
     [
-        pytest.param([RED], 1, {"do_image_splitting": False}, 1, id="one image"),
-        pytest.param([RED, BLUE], 1, {"do_image_splitting": False}, 2, id="two images"),
-        pytest.param([RED], 5, {"size": {"longest_edge": 1024}}, 3, id="tiled"),
+        pytest.param("folder", [RED], 1, {"do_image_splitting": False}, 1, id="one image"),
+        pytest.param("shallow", [RED, BLUE], 1, {"do_image_splitting": False}, 2, id="two images"),
+        pytest.param("shallow", [RED], 5, {"size": {"longest_edge": 1024}}, 3, id="tiled"),
     ],
 )
 @torch.no_grad()
-def test_logits_and_greedy_answers(images, max_tiles, settings, tiles, folder, stock, models):
-    (ours, theirs), processor = models, open_model(folder, max_tiles).processor
+def test_logits_and_greedy_answers(weights, images, max_tiles, settings, tiles, stock, request):
+    folder = request.getfixturevalue(weights)
+    theirs = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    ours, processor = load_model(folder, "fp32", "cpu")[0], open_model(folder, max_tiles).processor
     question = user_turn("What colour is the disc?", images)
     inputs = stock_inputs(stock, Conversation((question,)), prompting=True, processor_kwargs=settings)
     prompt = processor.prompt(Conversation((question,)))
