@@ -7,7 +7,7 @@ demo: .venv/.demo
 	$(BIN)/vlm demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -q -m "not slow and not hub"

@@ -1,5 +1,6 @@
 """The finetuning benchmark on tiny shapes. On a CPU the peer runs without Liger's kernels, and no speed is judged."""
 
+import gc
 import sys
 from dataclasses import replace
 
@@ -31,7 +32,9 @@ def tiny(tmp_path, monkeypatch):
         write_samples(trial.workload, steps, trial.rows.parent)
         return replace(trial, overrides=("train.steps=4",) * (case.method != "predict"), wait_for_turn=lambda: None)
 
-    return make
+    gc.freeze()  # each side collects garbage, which would walk all that earlier tests have imported
+    yield make
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize(

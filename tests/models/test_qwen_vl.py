@@ -15,8 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests.models.stock.samples import SAMPLES, first_step, recipe_for
 from tests.support.compare import assert_same_tensors
 from tests.support.generators import generate
-from tests.support.ranks import run_ranks
-from tests.support.runs import with_layout, world_size
+from tests.support.runs import assert_verified
 from tests.support.tiny import save_tiny
 from tests.support.tiny.reference import Reference, picture
 from vlm import InputError, chat, check_data, export_model, load_recipe, train_model, verify_layout
@@ -115,9 +114,7 @@ def test_greedy_answers_of_a_batch_equal_transformers(tiny, tmp_path, family):
     ],
 )
 def test_a_layout_equals_one_process(tiny, tmp_path, family, layout):
-    recipe = with_layout(native(tiny(family), tmp_path, "train.freeze=[]", "train.token_budget=90"), layout)
-    prepare(recipe)
-    assert (result := run_ranks(verify_layout, world_size(recipe), recipe)[0]).passed, result
+    assert_verified(native(tiny(family), tmp_path, "train.freeze=[]", "train.token_budget=90"), layout)
 
 
 @pytest.mark.parametrize("family", QWENS)

@@ -12,10 +12,9 @@ from transformers.video_utils import VideoMetadata
 
 from tests.models.stock.samples import first_step
 from tests.support.clips import all_frames, write_clip
-from tests.support.ranks import run_ranks
-from tests.support.runs import with_layout, world_size
+from tests.support.runs import assert_verified
 from tests.support.tiny.reference import Reference, picture
-from vlm import InputError, chat, check_data, evaluate_model, load_recipe, train_model, verify_layout
+from vlm import InputError, chat, check_data, evaluate_model, load_recipe, train_model
 from vlm.recipe.schema import Recipe
 from vlm.train.job import prepare
 
@@ -106,9 +105,7 @@ def test_the_loss_the_gradient_and_the_answers_equal_transformers(tiny, media, t
 
 @pytest.mark.parametrize("layout", ["model.implementation=native pp=2 cp=2", "dp=2 zero=3"])
 def test_a_layout_equals_one_process(tiny, media, tmp_path, layout):
-    recipe = with_layout(recipe_for(tiny("qwen3_vl"), media, tmp_path), layout)
-    prepare(recipe)
-    assert (result := run_ranks(verify_layout, world_size(recipe), recipe)[0]).passed, result
+    assert_verified(recipe_for(tiny("qwen3_vl"), media, tmp_path), layout)
 
 
 def test_a_model_keeps_its_sampling_for_check_and_eval(tiny, media, tmp_path):

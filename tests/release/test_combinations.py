@@ -45,6 +45,7 @@ def recipe_for(folder, model, implementation, objective, weights, media):
     return vlm.load_recipe(values, WEIGHTS[weights])
 
 
+@pytest.mark.plots
 @pytest.mark.parametrize(
     ("model_type", "implementation", "objective", "weights", "media"),
     [

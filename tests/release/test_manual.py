@@ -171,6 +171,7 @@ def is_healthy(port):
     return False
 
 
+@pytest.mark.plots
 @each_page(lambda page: commands(page) or blocks(page, "python"))
 def test_the_commands_and_then_the_programs_run(page, workspace):
     programs = "\n".join(blocks(page, "python"))

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_the_notebook_goes_from_rows_to_a_served_model(tiny, tmp_path, monkeypatch, capsys):
     cells = json.loads((ROOT / "examples/finetune.ipynb").read_text())["cells"]
     settings, *steps = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]

@@ -6,6 +6,7 @@ import random
 import numpy as np
 from PIL import Image
 
+from vlm.recipe.load import load_recipe
 from vlm.recipe.schema import Recipe
 from vlm.train.metrics import read_rows
 
@@ -48,6 +49,11 @@ def tiny_recipe(folder, kind="vlm"):
     else:
         model, data = {"language": DECODERS[kind]}, {"train": str(write_text(folder)), "max_length": 45}
     return Recipe(model=model, data=data, train=train, output=str(folder / "run"))
+
+
+def shallow_recipe(folder, kind="vlm"):
+    """With two blocks, a last one and another, since a run's time goes with the number of tensors."""
+    return load_recipe(tiny_recipe(folder, kind), ["model.language.layers=2"])
 
 
 def metrics(run, *keys):

@@ -1,10 +1,12 @@
 """Every layout against one process, in loss, gradient norm and every gradient, over several steps."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tests.support.ranks import run_ranks
-from tests.support.recipes import tiny_recipe, write_conversations
+from tests.support.recipes import shallow_recipe, tiny_recipe, write_conversations
 from tests.support.runs import world_size
 from vlm import load_recipe, verify_layout
 from vlm.nn.parameters import local
@@ -24,10 +26,10 @@ def overrides(layout):
     return [word if "." in word.partition("=")[0] else f"parallel.{word}" for word in layout.split()]
 
 
-def verdict_of(recipe, layout, *more):
+def verdict_of(recipe, layout, *more, steps=3):
     recipe = load_recipe(recipe, [*overrides(layout), *more])
     prepare(recipe)  # so that the ranks find modules imported and caches filled
-    return run_ranks(verify_layout, world_size(recipe), recipe)[0]
+    return run_ranks(partial(verify_layout, steps=steps), world_size(recipe), recipe)[0]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def verdict_of(recipe, layout, *more):
         ("vlm", "pp=3", ["train.freeze=[vision, language]"]),
         ("vlm", "dp=2 pp=2 tp=2 zero=1 schedule=1f1b", [TOWER]),
         ("vlm", "dp=2 pp=2 zero=3 schedule=afab", []),
-        ("vlm", "tp=2", [LORA, "model.language.layers=2"]),
+        ("vlm", "tp=2", [LORA]),
         ("vlm", "dp=2 pp=2 tp=2 zero=3 sequence_parallel=true", [LORA, "model.language.layers=2"]),
         ("llama", "tp=4", ["model.language.qk_norm=true", "model.language.tied=false"]),
         ("llama", "cp=2 pp=2 tp=2 zero=2 sequence_parallel=true", []),
@@ -53,7 +55,8 @@ def verdict_of(recipe, layout, *more):
     ],
 )
 def test_a_layout_trains_like_one_process(tmp_path, kind, layout, more):
-    verdict = verdict_of(tiny_recipe(tmp_path, kind), layout, *more)
+    layers = load_recipe(recipe := tiny_recipe(tmp_path, kind), overrides(layout)).parallel.pp + 1
+    verdict = verdict_of(recipe, layout, f"model.language.layers={layers}", *more)
     assert verdict.passed, str(verdict)
     assert verdict.largest_error < 1e-4
 
@@ -62,7 +65,7 @@ def test_a_layout_trains_like_one_process(tmp_path, kind, layout, more):
 @pytest.mark.parametrize("image_counts", [(0, 2), (0, 0), (1,)], ids=["uneven images", "no image", "an idle rank"])
 def test_ranks_without_images_or_targets_keep_in_step(tmp_path, layout, image_counts):
     data = write_conversations(tmp_path / "few", image_counts)
-    verdict = verdict_of(tiny_recipe(tmp_path), layout, TOWER, f"data.train={data}", "model.language.layers=2")
+    verdict = verdict_of(shallow_recipe(tmp_path), layout, TOWER, f"data.train={data}", steps=2)
     assert verdict.passed, str(verdict)
 
 

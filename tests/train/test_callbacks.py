@@ -16,8 +16,7 @@ from vlm.weights.history import read_rows
 
 
 @pytest.fixture
-def recipe(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlm.train.metrics_log.plot_losses", lambda *_: None)
+def recipe(tmp_path):
     return load_recipe(tiny_recipe(tmp_path), ["train.steps=4", "model.language.layers=1", "train.shown_samples=0"])
 
 

@@ -27,7 +27,8 @@ def recipe_for(folder, rows, *overrides, name="train.jsonl"):
     for number in range(4):
         if not (folder / f"{number}.png").exists():
             write_image(folder / f"{number}.png", 50 * number)
-    model, train = {"vision": "vit-tiny", "language": DECODERS["llama"]}, {"steps": 3, "batch_size": 4, "lr": 1e-2}
+    model = {"vision": "vit-tiny", "language": DECODERS["llama"] | {"layers": 2}}
+    train = {"steps": 3, "batch_size": 4, "lr": 1e-2}
     data = {"train": str(write_rows(folder / name, rows))}
     return load_recipe(Recipe(model=model, data=data, train=train, output=str(folder / "run")), overrides)
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.models.stock.samples import recipe_for
-from tests.support.recipes import metrics, tiny_recipe
+from tests.support.recipes import metrics, shallow_recipe
 from tests.support.runs import train_on
 from tests.support.stock import edit_tensors
 from vlm import InputError, load_recipe, train_model
@@ -59,7 +59,7 @@ def test_the_loss_keeps_gradients_that_are_too_small_for_fp16_until_they_are_sca
 def test_it_follows_fp32_and_resumes_exactly_while_the_scale_moves(tmp_path, monkeypatch):
     monkeypatch.setattr(loss_scale, "STEPS_TO_GROW", 2)
     monkeypatch.setattr(loss_scale.LossScale.__init__, "__defaults__", (2.0**24, 0))
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), [FP16, "train.steps=4"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), [FP16, "train.steps=4"])
     unbroken = trained(recipe, "unbroken")
     assert 1 < last_scale(unbroken)["value"] < 2.0**24
     np.testing.assert_allclose(
@@ -72,7 +72,7 @@ def test_it_follows_fp32_and_resumes_exactly_while_the_scale_moves(tmp_path, mon
 
 
 def test_a_run_that_overflows_on_its_way_goes_on_in_fp32_and_resumes_so(tmp_path, monkeypatch):
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), [FP16, "model.quantize=nf4", "train.lora.rank=2"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), [FP16, "model.quantize=nf4", "train.lora.rank=2"])
     layout = "dp=2 zero=2" if torch.__version__ < "2.12" else "dp=2 zero=3"  # older ones cannot shard 4-bit weights
     backward = TorchEngine._backward
 
@@ -97,7 +97,7 @@ def test_activations_that_overflow_train_in_fp32(tiny, tmp_path, warnings):
 
 
 def test_auto_takes_it_on_a_card_without_bf16_but_not_for_a_run_that_began_in_fp32(tmp_path):
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), ["train.steps=1"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), ["train.steps=1"])
     assert prepare(recipe, hardware=[T4]).recipe.train.precision == "fp16"
     for override, named in (("train.optimizer_state=bf16", "is in fp16"), ("parallel.engine=deepspeed", "has no fp16")):
         with pytest.raises(InputError, match=named):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.support.compare import assert_same_tensors
-from tests.support.recipes import metrics, tiny_recipe
+from tests.support.recipes import metrics, shallow_recipe
 from tests.support.runs import train_on
 from vlm import InputError, export_model, load_recipe, train_model
 from vlm.recipe.schema import DataSection, ModelSection
@@ -29,7 +29,7 @@ def delete(run, *patterns):
 
 @pytest.fixture
 def recipe(tmp_path):
-    return load_recipe(tiny_recipe(tmp_path, "llama"), ["train.steps=5", "train.checkpoint_every=2"])
+    return load_recipe(shallow_recipe(tmp_path, "llama"), ["train.steps=5", "train.checkpoint_every=2"])
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_a_run_without_a_best_model_takes_it_from_its_checkpoints(recipe, tmp_pa
         (tmp_path / f"{letter}.json").write_text(json.dumps([{"question": "?", "answer": letter * 40}] * 8))
     data = DataSection(train=str(tmp_path / "a.json"), valid=str(tmp_path / "b.json"))
     settings = ["train.steps=8", "train.lr=0.01", "train.keep_checkpoints=2", "train.shown_samples=0"]
-    recipe = load_recipe(recipe.replace(data=data), settings)
+    recipe = load_recipe(recipe.replace(data=data), [*settings, "model.language.layers=4"])  # two learn too slowly
     unbroken = train_on(recipe, f"{layout} train.valid_every=2 output={tmp_path / 'unbroken'}").output
     run = train_on(recipe, f"{layout} train.valid_every=2", until=4).output
     delete(run, "best")
@@ -152,7 +152,7 @@ def test_a_run_without_a_best_model_takes_it_from_its_checkpoints(recipe, tmp_pa
 
 
 def test_a_best_model_is_kept_aside_when_a_validation_image_is_replaced(tmp_path):
-    recipe = load_recipe(tiny_recipe(tmp_path), ["train.steps=3", f"data.valid={tmp_path / 'valid.json'}"])
+    recipe = load_recipe(shallow_recipe(tmp_path), ["train.steps=3", f"data.valid={tmp_path / 'valid.json'}"])
     (tmp_path / "valid.json").write_text(json.dumps([{"image": "valid.png", "question": "?", "answer": "a"}]))
     for step, colour in enumerate(("red", "red", "blue"), start=1):
         Image.new("RGB", (32, 32), colour).save(tmp_path / "valid.png")

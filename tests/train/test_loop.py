@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.compare import assert_same_tensors
 from tests.support.ranks import run_ranks
-from tests.support.recipes import metrics, tiny_recipe, write_conversations
+from tests.support.recipes import metrics, shallow_recipe, tiny_recipe, write_conversations
 from vlm import InputError, RunError, chat, check_data, export_model, load_recipe, train_model
 from vlm.data.processor import load_tokenizer
 from vlm.parallel.stage import balanced_stages
@@ -32,6 +32,7 @@ def summed_loss(model, examples):
     )
 
 
+@pytest.mark.plots
 def test_training_equals_a_plain_loop_on_transformers(tmp_path):
     """Samples differ in their number of targets and fall into several micro-batches, so a mean of means would show."""
     data = write_conversations(tmp_path, [0] * 12)
@@ -80,7 +81,7 @@ def test_bf16_keeps_updates_that_are_smaller_than_its_rounding(tmp_path):
 
 
 def test_validation_leaves_sharded_training_as_it_was(tmp_path):
-    recipe = load_recipe(tiny_recipe(tmp_path), ["train.freeze=[]", f"data.valid={tmp_path / 'train.json'}"])
+    recipe = load_recipe(shallow_recipe(tmp_path), ["train.freeze=[]", f"data.valid={tmp_path / 'train.json'}"])
     alone = train_model(recipe).output
     layout = ["parallel={dp: 2, pp: 2, zero: 1}", f"output={tmp_path / 'sharded'}"]
     sharded = run_ranks(train_model, 4, recipe, layout)[0].output
@@ -125,6 +126,7 @@ def _sources(recipe):
     return {slot.source for each in examples for slot in each.images}
 
 
+@pytest.mark.plots
 def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(tmp_path):
     settings = ["train.lr=1e30", "train.steps=6", "train.checkpoint_every=1", "train.keep_checkpoints=9"]
     with pytest.raises(RunError, match="not finite"):
@@ -205,6 +207,7 @@ def test_a_change_that_would_train_nothing_leaves_the_record_alone(tmp_path):
         train_model(recipe, ["train.steps=5", "train.batch_size=4"])
 
 
+@pytest.mark.plots
 def test_a_run_resumes_past_the_zeros_that_a_power_cut_leaves(tmp_path):
     recipe = tiny_recipe(tmp_path, "llama")
     with (train_model(recipe).output / "metrics.jsonl").open("ab") as file:

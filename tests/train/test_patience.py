@@ -23,7 +23,6 @@ def recipe(tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "at", 2, raising=False)  # for the step that a job resumes at, which is never a gain
     monkeypatch.setattr(Trainer, "train", train)
     monkeypatch.setattr(Trainer, "validate", validate)
-    monkeypatch.setattr("vlm.train.metrics_log.plot_losses", lambda *_: None)
     settings = ["train.steps=10", "train.patience=2", "model.language.layers=1", "train.batch_size=2"]
     return load_recipe(tiny_recipe(tmp_path, "llama"), [*settings, "data.valid_fraction=0.1"])
 

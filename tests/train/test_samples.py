@@ -31,11 +31,7 @@ def recipe(tmp_path):
     return load_recipe(recipe, [*model, f"data.valid={tmp_path / 'valid.json'}", "train.shown_samples=2"])
 
 
-@pytest.fixture
-def no_plot(monkeypatch):
-    monkeypatch.setattr("vlm.train.metrics_log.plot_losses", lambda *_: None)
-
-
+@pytest.mark.plots
 def test_the_answers_are_those_of_transformers_and_reach_the_trackers_and_the_plot(recipe, tmp_path, monkeypatch):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     monkeypatch.setattr("vlm.evaluate.Scorer.__call__", lambda *_: 12.5)
@@ -61,7 +57,7 @@ def test_the_answers_are_those_of_transformers_and_reach_the_trackers_and_the_pl
     assert Image.open(run / "loss.png").height > 120 * (4 + 2)
 
 
-def test_every_layout_gives_the_same_answers_once_across_a_resume(recipe, tmp_path, no_plot):
+def test_every_layout_gives_the_same_answers_once_across_a_resume(recipe, tmp_path):
     expected = History(train_model(recipe, [f"output={tmp_path / 'alone'}"]).output).samples
     train_on(recipe, "tp=2", until=2)
     run = train_on(recipe, "dp=2 zero=3").output
@@ -71,7 +67,7 @@ def test_every_layout_gives_the_same_answers_once_across_a_resume(recipe, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["native", "stock", "plain"])
-def test_answering_leaves_the_training_and_the_random_state_alone(recipe, tmp_path, tiny, no_plot, kind):
+def test_answering_leaves_the_training_and_the_random_state_alone(recipe, tmp_path, tiny, kind):
     if kind == "stock":
         recipe = recipe.replace(model={"pretrained": tiny("gemma3")})
     settings = ["train.steps=2", "train.token_budget=null", *["data.template=plain"] * (kind == "plain")]
@@ -88,7 +84,7 @@ def test_answering_leaves_the_training_and_the_random_state_alone(recipe, tmp_pa
     assert_same_tensors(*weights, rtol=0)
 
 
-def test_a_failure_or_a_death_while_answering_costs_only_the_answers(recipe, tmp_path, monkeypatch, warnings, no_plot):
+def test_a_failure_or_a_death_while_answering_costs_only_the_answers(recipe, tmp_path, monkeypatch, warnings):
     monkeypatch.setattr(samples, "new_generator", lambda *_, **__: 1 / 0)
     assert train_model(recipe, [f"data.valid={write_conversations(tmp_path)}"]).finished
     (tmp_path / "died" / ".samples").mkdir(parents=True)

@@ -142,6 +142,7 @@ def test_a_run_that_was_scored_with_exact_resumes_without_a_metric(recipe):
     ]
 
 
+@pytest.mark.plots
 def test_the_first_of_several_metrics_is_the_score(recipe, tmp_path):
     (tmp_path / "own.py").write_text("def half(prediction, row):\n    return 0.5 * bool(row['conversations'])\n")
     run = train_model(recipe, [f"eval.metric=[{tmp_path}/own.py:half, cer]", "train.steps=1"]).output

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from tests.models.stock.samples import SAMPLES, first_step, recipe_for
+from tests.support.hub import shallow_copy
 from tests.support.recipes import metrics
 from tests.support.tiny import FAMILIES, save_tiny
 from tests.support.tiny.reference import Reference, picture
@@ -18,6 +19,7 @@ from vlm.console import log
 from vlm.models.stock.config import StockConfig
 from vlm.train.job import prepare
 
+pytestmark = pytest.mark.usefixtures("remembered_caps")
 WORDS = [each for each in SAMPLES if not each[0]]
 
 
@@ -88,7 +90,9 @@ def test_packing_is_proven_at_the_end_of_a_long_row(tiny, tmp_path, family):
 @pytest.mark.hub
 def test_real_smolvlm2_trains_alike_on_both(hub, tmp_path):
     settings = ["model.max_tiles=1", "train.freeze=[vision,language]"]
-    recipe = recipe_for(hub("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"), tmp_path, *settings, samples=SAMPLES[:2])
+    published = hub("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+    folder = shallow_copy(published, tmp_path / "model", vision_config=1, text_config=4)
+    recipe = recipe_for(folder, tmp_path, *settings, samples=SAMPLES[:2])
     for choice in ("native", "transformers"):
         train_model(load_recipe(recipe, [f"model.implementation={choice}", f"output={tmp_path / choice}"]))
     np.testing.assert_allclose(*(metrics(tmp_path / each, "loss") for each in ("native", "transformers")), rtol=1e-4)

@@ -20,7 +20,7 @@ from vlm.recipe.schema import Recipe
 from vlm.train.job import prepare
 from vlm.weights.source import build_model, resolve_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("remembered_caps")]
 RECURRENT = {"qwen3_5", "qwen3_5_moe", "qwen3_5_text", "lfm2_vl", "lfm2"}
 CAPS_ITS_SCORES = {"gemma2"}
 

@@ -11,27 +11,21 @@ from safetensors import safe_open
 
 from tests.models.stock.samples import SAMPLES, first_step, recipe_for
 from tests.support.compare import assert_same_tensors
-from tests.support.ranks import run_ranks
 from tests.support.recipes import metrics
-from tests.support.runs import train_on, with_layout, world_size
+from tests.support.runs import assert_verified, train_on
 from tests.support.tiny import FAMILIES
 from tests.support.tiny.reference import Reference
-from vlm import InputError, chat, check_data, evaluate_model, export_model, load_recipe, train_model, verify_layout
+from vlm import InputError, chat, check_data, evaluate_model, export_model, load_recipe, train_model
 from vlm.train import trainer
 from vlm.train.job import prepare
 from vlm.train.metrics import read_rows
 from vlm.train.run_folder import RunFolder
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("remembered_caps")]
 LORA = ("train.lora.rank=4", "train.lr=0.02")
 PICTURED = [each for each in SAMPLES if each[0]]
 # Micro-batches of one or two samples, so that one rank has an image while another has none, or no sample at all.
 UNEVEN = "train.token_budget=90"
-
-
-def verdict(recipe):
-    prepare(recipe)
-    return run_ranks(verify_layout, world_size(recipe), recipe)[0]
 
 
 def loss_of(model, reference):
@@ -43,7 +37,7 @@ def loss_of(model, reference):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_zero_3_with_recomputation_equals_one_process(tiny, tmp_path, family):
     recipe = recipe_for(tiny(family), tmp_path, "train.freeze=[]", "train.recompute=true", UNEVEN)
-    assert (result := verdict(with_layout(recipe, "dp=2 zero=3"))).passed, result
+    assert_verified(recipe, "dp=2 zero=3")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +58,7 @@ def test_zero_3_with_recomputation_equals_one_process(tiny, tmp_path, family):
     ],
 )
 def test_a_layout_equals_one_process(tiny, tmp_path, family, layout):
-    assert (result := verdict(with_layout(recipe_for(tiny(family), tmp_path, UNEVEN), layout))).passed, result
+    assert_verified(recipe_for(tiny(family), tmp_path, UNEVEN), layout)
 
 
 # The tiny Gemma 4's gradient changes so fast that longer steps would magnify rounding a hundred times.

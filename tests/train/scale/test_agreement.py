@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.ranks import run_ranks
-from tests.support.recipes import tiny_recipe
+from tests.support.recipes import shallow_recipe
 from tests.support.runs import train_on
 from vlm import InputError, load_recipe, train_model
 from vlm.kernels import support
@@ -28,7 +28,7 @@ VOLTA, CPU = Hardware("V100", True, False, False), Hardware("cpu", False, False,
 
 @pytest.fixture
 def recipe(tmp_path):
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), ["parallel.dp=2", "train.steps=4"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), ["parallel.dp=2", "train.steps=4"])
     prepare(recipe)
     return recipe
 
@@ -54,7 +54,7 @@ def test_a_run_resumes_on_devices_with_different_names(recipe, monkeypatch, name
 
 
 def test_a_stored_plan_outlives_new_keys_but_not_new_values(tmp_path):
-    recipe = prepare(tiny_recipe(tmp_path, "llama")).recipe
+    recipe = prepare(shallow_recipe(tmp_path, "llama")).recipe
     checkpoint = latest_checkpoint(train_model(recipe).output / "checkpoints")
     del checkpoint.state["planned_for"]["data"]["add_eos"]
     with worlds.joined(recipe.parallel) as world:
@@ -90,7 +90,7 @@ def test_no_rank_uses_triton_if_one_cannot(recipe, monkeypatch):
 
 @pytest.mark.parametrize(
     ("override", "what"),
-    [("train.lr=0.1", "recipe"), ("model.language.layers=2", "model"), ("data.train={}/other.jsonl", "data")],
+    [("train.lr=0.1", "recipe"), ("model.language.layers=3", "model"), ("data.train={}/other.jsonl", "data")],
 )
 def test_ranks_that_were_given_different_jobs_are_refused(recipe, tmp_path, override, what):
     (tmp_path / "other.jsonl").write_text((tmp_path / "text.jsonl").read_text() + json.dumps({"text": "more"}) + "\n")

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import recipes
 from tests.support.ranks import run_ranks
-from tests.support.recipes import metrics, write_conversations
+from tests.support.recipes import metrics, shallow_recipe, write_conversations
 from tests.support.runs import KEYS, train_on, with_layout, world_size
 from vlm import InputError, load_recipe, train_model, verify_layout
 from vlm.parallel.world import joined
@@ -59,11 +58,6 @@ ZERO3_OFFLOAD = COMMON | {
 FORGETFUL = {"zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}}
 
 
-def tiny_recipe(folder, kind="vlm"):
-    """With two layers, since DeepSpeed's time goes with the number of tensors."""
-    return load_recipe(recipes.tiny_recipe(folder, kind), ["model.language.layers=2"])
-
-
 def naming(folder, content):
     (folder / "zero.json").write_text(json.dumps(content))
     return f"parallel.deepspeed={folder / 'zero.json'}"
@@ -89,7 +83,7 @@ def verdict_of(recipe):
 )
 def test_deepspeed_trains_like_one_process(tmp_path, kind, layout, file, more):
     more = [*more, naming(tmp_path, file)] if file else more
-    verdict = verdict_of(with_layout(tiny_recipe(tmp_path, kind), layout, *more))
+    verdict = verdict_of(with_layout(shallow_recipe(tmp_path, kind), layout, *more))
     assert verdict.passed, str(verdict)
     assert verdict.largest_error < 1e-4
 
@@ -101,13 +95,13 @@ def test_deepspeed_trains_like_one_process(tmp_path, kind, layout, file, more):
 )
 def test_ranks_without_images_or_targets_keep_in_step(tmp_path, file, image_counts, more):
     data = f"data.train={write_conversations(tmp_path / 'few', image_counts)}"
-    verdict = verdict_of(with_layout(tiny_recipe(tmp_path), "dp=2", naming(tmp_path, file), data, *more))
+    verdict = verdict_of(with_layout(shallow_recipe(tmp_path), "dp=2", naming(tmp_path, file), data, *more))
     assert verdict.passed, str(verdict)
 
 
 def test_a_run_moves_between_engines_with_its_moments(tmp_path):
     settings = [TOWER, "train.steps=6", f"data.valid={tmp_path / 'train.json'}", "train.valid_every=1"]
-    recipe = load_recipe(tiny_recipe(tmp_path), [*settings, "train.valid_samples=3"])
+    recipe = load_recipe(shallow_recipe(tmp_path), [*settings, "train.valid_samples=3"])
     unbroken = train_model(recipe, [f"output={tmp_path / 'unbroken'}"]).output
     train_on(recipe, "dp=2 zero=3 engine=deepspeed", until=1)
     train_on(recipe, "tp=2 zero=2 engine=deepspeed", until=3)
@@ -118,7 +112,9 @@ def test_a_run_moves_between_engines_with_its_moments(tmp_path):
 
 @pytest.mark.parametrize(("kind", "zero"), [("llama", 2), ("mamba", 3)])
 def test_bf16_starts_from_unrounded_weights_and_resumes_bit_for_bit(tmp_path, kind, zero):
-    recipe = load_recipe(tiny_recipe(tmp_path, kind), ["train.precision=bf16", "train.lr=1e-6", "train.batch_size=2"])
+    recipe = load_recipe(
+        shallow_recipe(tmp_path, kind), ["train.precision=bf16", "train.lr=1e-6", "train.batch_size=2"]
+    )
     layout = f"dp=2 zero={zero} engine=deepspeed"
     unbroken = train_on(recipe, f"{layout} output={tmp_path / 'unbroken'}").output
     train_on(recipe, layout, until=1)
@@ -139,14 +135,14 @@ def held_share(recipe):
 
 
 def test_zero3_shards_frozen_weights_too(tmp_path):
-    recipe = with_layout(tiny_recipe(tmp_path), "dp=2", naming(tmp_path, FORGETFUL), "train.lora.rank=2")
+    recipe = with_layout(shallow_recipe(tmp_path), "dp=2", naming(tmp_path, FORGETFUL), "train.lora.rank=2")
     assert run_ranks(held_share, 2, recipe) == pytest.approx([0.5, 0.5], abs=0.01)
 
 
 def test_a_file_fills_in_what_the_recipe_leaves_open(tmp_path):
     file = ZERO3_OFFLOAD | {"gradient_clipping": 0, "optimizer": {"type": "AdamW", "params": {"betas": [0.8, 0.9]}}}
     file |= {"train_micro_batch_size_per_gpu": 7, "gradient_accumulation_steps": 1}
-    job = prepare(load_recipe(tiny_recipe(tmp_path, "llama"), [naming(tmp_path, file)]))
+    job = prepare(load_recipe(shallow_recipe(tmp_path, "llama"), [naming(tmp_path, file)]))
     layout, train = job.recipe.parallel, job.recipe.train
     assert (layout.engine, layout.zero, layout.offload) == ("deepspeed", 3, True)
     assert (train.clip, train.betas, train.decay) == (None, (0.8, 0.9), "constant")
@@ -159,7 +155,7 @@ def test_a_file_fills_in_what_the_recipe_leaves_open(tmp_path):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_shipped_files_select_their_stage(tmp_path, stage):
     file = f"parallel.deepspeed={ROOT / 'launch' / 'cluster' / f'zero{stage}.json'}"
-    assert prepare(load_recipe(tiny_recipe(tmp_path, "llama"), [file])).recipe.parallel.zero == stage
+    assert prepare(load_recipe(shallow_recipe(tmp_path, "llama"), [file])).recipe.parallel.zero == stage
 
 
 @pytest.mark.parametrize(
@@ -188,7 +184,7 @@ def test_the_shipped_files_select_their_stage(tmp_path, stage):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, file, override, message):
     with pytest.raises(InputError) as refusal:
-        train_model(tiny_recipe(tmp_path, "mamba"), filter(None, [naming(tmp_path, file), override]))
+        train_model(shallow_recipe(tmp_path, "mamba"), filter(None, [naming(tmp_path, file), override]))
     assert message in str(refusal.value)
     assert not (tmp_path / "run").exists()
 
@@ -196,4 +192,4 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, file, override, me
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("vlm.train.deepspeed.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install 'deepspeed>="):
-        train_model(tiny_recipe(tmp_path, "llama"), ["parallel.engine=deepspeed"])
+        train_model(shallow_recipe(tmp_path, "llama"), ["parallel.engine=deepspeed"])

@@ -15,7 +15,7 @@ from torch.distributed import TCPStore
 
 from tests.support.jobs import FORK
 from tests.support.ranks import PATIENCE
-from tests.support.recipes import metrics, tiny_recipe
+from tests.support.recipes import metrics, shallow_recipe
 from tests.support.runs import KEYS, train_on
 from vlm import InputError, load_recipe, train_model
 from vlm.cli import main
@@ -34,7 +34,7 @@ def free_port():
 
 @pytest.fixture
 def recipe_file(tmp_path):
-    tiny_recipe(tmp_path, "llama").save(tmp_path / "recipe.yaml")
+    shallow_recipe(tmp_path, "llama").save(tmp_path / "recipe.yaml")
     return tmp_path / "recipe.yaml"
 
 

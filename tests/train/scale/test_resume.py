@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.compare import assert_same_tensors
 from tests.support.jobs import Job
-from tests.support.recipes import metrics, tiny_recipe, write_conversations
+from tests.support.recipes import metrics, shallow_recipe, write_conversations
 from tests.support.runs import KEYS, train_on
 from vlm import load_recipe, train_model
 from vlm.weights import saving
@@ -32,14 +32,14 @@ def final_state(run):
 
 def test_stopping_twice_across_epochs_changes_nothing(tmp_path):
     data = write_conversations(tmp_path / "ten", [1, 0, 1, 2, 1, 1, 0, 1, 1, 1])
-    recipe = load_recipe(tiny_recipe(tmp_path), [f"data.train={data}", "train.batch_size=2", "train.steps=12"])
+    recipe = load_recipe(shallow_recipe(tmp_path), [f"data.train={data}", "train.batch_size=2", "train.steps=12"])
     results = [train_on(recipe, "dp=1", until) for until in (7, 9, None)]
     assert [(each.step, each.finished) for each in results] == [(7, False), (9, False), (12, True)]
     np.testing.assert_array_equal(metrics(tmp_path / "run", *KEYS), metrics(unbroken_run(recipe), *KEYS))
 
 
 def test_tied_embeddings_and_their_moments_move_from_tp_to_dp(tmp_path):
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), ["train.steps=5"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), ["train.steps=5"])
     train_on(recipe, "tp=2", until=2)
     moved, unbroken = train_on(recipe, "dp=2").output, unbroken_run(recipe)
     np.testing.assert_allclose(metrics(moved, *KEYS), metrics(unbroken, *KEYS), rtol=1e-4)
@@ -72,7 +72,7 @@ def killed_inside(function, step):
 )
 def test_kill_9_at_any_moment_costs_only_time(tmp_path, layouts, tolerance):
     settings = ["train.freeze=[]", "train.steps=12", "train.batch_size=3", "train.checkpoint_every=2"]
-    recipe = load_recipe(tiny_recipe(tmp_path), [*settings, "model.language.layers=2"])
+    recipe = load_recipe(shallow_recipe(tmp_path), settings)
     delay = random.Random(len(set(layouts)))
     kills = [
         killed_soon_after(1, delay.uniform(0, 0.1)),
@@ -96,7 +96,7 @@ def test_kill_9_at_any_moment_costs_only_time(tmp_path, layouts, tolerance):
 
 @pytest.mark.parametrize(("damage", "reason"), [("delete", "is missing"), ("flip", "fails its checksum")])
 def test_a_damaged_newest_checkpoint_is_passed_over_with_a_reason(tmp_path, damage, reason):
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), ["train.steps=6", "train.checkpoint_every=2"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), ["train.steps=6", "train.checkpoint_every=2"])
     run = train_on(recipe, "dp=1", until=4).output
     file = next(run.glob("checkpoints/step-000004/*.safetensors"))
     content = file.read_bytes()
@@ -114,7 +114,7 @@ def test_a_damaged_newest_checkpoint_is_passed_over_with_a_reason(tmp_path, dama
     ("rank", "largest_file", "message"), [(1, 10_000, "step-000004 could not be written"), (0, 500, "Cannot write to")]
 )
 def test_a_full_disk_costs_the_steps_since_the_last_checkpoint(tmp_path, rank, largest_file, message):
-    recipe = load_recipe(tiny_recipe(tmp_path, "llama"), ["train.steps=6", "train.checkpoint_every=2"])
+    recipe = load_recipe(shallow_recipe(tmp_path, "llama"), ["train.steps=6", "train.checkpoint_every=2"])
     train_on(recipe, "dp=1", until=2)
 
     def fill_disk(number, own_rank):

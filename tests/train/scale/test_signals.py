@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.jobs import FORK, Job, session_members, wait_until
-from tests.support.recipes import metrics, tiny_recipe
+from tests.support.recipes import metrics, shallow_recipe
 from vlm import InputError, RunError, load_recipe, train_model, verify_layout
 from vlm.data.workers import in_processes
 from vlm.parallel.launch import launch
@@ -26,7 +26,7 @@ A_MINUTE = 60
 
 @pytest.fixture
 def endless(tmp_path):
-    return load_recipe(tiny_recipe(tmp_path, "llama"), ["train.steps=100000", "train.checkpoint_every=100000"])
+    return load_recipe(shallow_recipe(tmp_path, "llama"), ["train.steps=100000", "train.checkpoint_every=100000"])
 
 
 def assert_saved_its_last_step(run):
