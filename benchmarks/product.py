@@ -82,7 +82,8 @@ class DrawnOnDevice(ModelSource):
 
 def build(workload: Workload, recipe: Recipe, world: World) -> Trainer:
     job = prepare(recipe)
-    source = DrawnOnDevice(job.source.config, SimpleNamespace(pixels=_random_pixels), job.source.bases, job.source.seed)
+    processor = SimpleNamespace(pixels=_random_pixels, pixels_for_gpu=_random_pixels)
+    source = DrawnOnDevice(job.source.config, processor, job.source.bases, job.source.seed)
     dataset = RandomSamples(workload, source.config.language.vocabulary)
     return Trainer(replace(job, source=source, dataset=dataset), world)
 

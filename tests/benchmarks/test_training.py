@@ -11,6 +11,7 @@ from benchmarks.results import save
 from benchmarks.training import Case, table
 from benchmarks.workloads import WORKLOADS
 from vlm import load_recipe
+from vlm.models.processors import collator_for
 from vlm.parallel.world import joined
 from vlm.recipe.schema import ParallelSection
 
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("name", "setting"), [("vqa-1b", "bf16"), ("llava-7b-align", "fp8"), ("llama-1b", "default")])
-def test_the_trainer_counts_the_tokens_that_the_benchmark_does(name, setting):
+def test_the_trainer_counts_the_tokens_that_the_benchmark_does(monkeypatch, name, setting):
+    monkeypatch.setattr("vlm.train.trainer.collator_for", lambda *given: collator_for(*given[:3], may_use_gpu=True))
     workload = replace(WORKLOADS[name], decoder="llama-tiny", samples=2, text=(24, 0.4, 8, 32))
     recipe = product.recipe_for(workload, setting, small=True)
     if workload.images:
