@@ -63,6 +63,7 @@ ARRANGED = {"packed": "packed", "padded": "padded, in order of length", "single"
 
 class Trainer:
     plan: MemoryPlan
+    replay: Replay | None
 
     def __init__(self, job: Job, world: World, plan: MemoryPlan | None = None, resuming: bool = False) -> None:
         self.job, self.world = job, world
@@ -214,7 +215,7 @@ class Trainer:
     def _start_engine(self, job: Job) -> None:
         self._dtype = compute_dtype(job.recipe)
         self.engine = start_engine(self.model, partial(fill, job.source, self.projector_start), job.recipe, self.world)
-        self.replay: Replay | None = None
+        self.replay = None
         if self._replays and isinstance(self.model, Model):
             most_tokens = GPU_TOKEN_MULTIPLE * math.ceil(largest_batch(job, self.plan) / GPU_TOKEN_MULTIPLE)
             self.replay = self.model.language.replay = Replay(self.model.decoder_blocks()[:-1], most_tokens)
