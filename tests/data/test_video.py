@@ -1,5 +1,6 @@
 """Which frames a clip gives, and how rows name clips."""
 
+import multiprocessing
 from contextlib import suppress
 from pathlib import Path
 
@@ -106,3 +107,10 @@ def test_clips_stand_where_a_row_says(row, wanted):
 
     question, answer = read_conversation(row, Path()).turns
     assert ("".join(map(shown, question.parts)), answer.text) == (wanted, "<video>")
+
+
+def test_a_fork_decodes_after_its_parent_has(tmp_path):
+    clip = Clip(write_clip(tmp_path / "clip.mp4", counting(8)))
+    expected = frames_of(clip)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert (pool.apply_async(frames_of, [clip]).get(timeout=30) == expected).all()

@@ -137,7 +137,10 @@ def _from_before(stream: Any, wanted: float, start: int) -> Iterator[Any]:
 
 
 def _upright(frame: Any) -> Image.Image:
-    return frame.to_image().rotate(frame.rotation, expand=True)
+    from av.video.reformatter import VideoReformatter
+
+    # The one that PyAV would keep has threads, for which a fork of this process would wait for ever.
+    return VideoReformatter().reformat(frame, format="rgb24").to_image().rotate(frame.rotation, expand=True)
 
 
 def _name(content: Path | bytes) -> str:
