@@ -20,7 +20,7 @@ from vlm.train.traffic import Load, traffic
 
 # Tokens beyond which a larger micro-batch is hardly faster.
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
-# On a GPU this many lose about 2% and nearly halve the activations. It is the choice for finetuning on images in bf16;
+# On a GPU this many lose up to 3% and nearly halve the activations. It is the choice for finetuning on images in bf16;
 # pretraining runs are long enough for 3% to matter, and float8 casts its weights anew for every micro-batch.
 LEAN_TOKENS = 18432
 LEAN_FROM_WIDTH = 1024  # a narrower decoder has few activations, and would wait for the host

@@ -63,7 +63,6 @@ ARRANGED = {"packed": "packed", "padded": "padded, in order of length", "single"
 
 class Trainer:
     plan: MemoryPlan
-    replay: Replay | None
 
     def __init__(self, job: Job, world: World, plan: MemoryPlan | None = None, resuming: bool = False) -> None:
         self.job, self.world = job, world
@@ -90,6 +89,10 @@ class Trainer:
         except BaseException:
             self.loader.close()
             raise
+
+    @property
+    def replay(self) -> Replay | None:
+        return cast(Replay | None, self.model.language.replay) if isinstance(self.model, Model) else None
 
     @property
     def fp16_state(self) -> dict[str, Any]:
@@ -188,7 +191,7 @@ class Trainer:
                 if self.replay is not None:
                     log.warning(f"The run goes on without CUDA graphs: {shorten(str(error), 200)}")
                     cast(TorchEngine, self.engine).discard_step()
-                    self.replay = cast(Model, self.model).language.replay = None
+                    cast(Model, self.model).language.replay = None
                     continue
                 if not is_out_of_memory(error):
                     raise
@@ -215,10 +218,9 @@ class Trainer:
     def _start_engine(self, job: Job) -> None:
         self._dtype = compute_dtype(job.recipe)
         self.engine = start_engine(self.model, partial(fill, job.source, self.projector_start), job.recipe, self.world)
-        self.replay = None
         if self._replays and isinstance(self.model, Model):
             most_tokens = GPU_TOKEN_MULTIPLE * math.ceil(largest_batch(job, self.plan) / GPU_TOKEN_MULTIPLE)
-            self.replay = self.model.language.replay = Replay(self.model.decoder_blocks()[:-1], most_tokens)
+            self.model.language.replay = Replay(self.model.decoder_blocks()[:-1], most_tokens)
         if not isinstance(self.model, StockModel):
             return
         with suppress(NotFiniteError) if self.engine.loss_scale else nullcontext():
@@ -236,7 +238,7 @@ class Trainer:
         )
         recipe = self.job.recipe
         job = replace(self.job, recipe=recipe.replace(train=recipe.train.replace(precision="fp32")))
-        del self.engine, self.model, self.replay
+        del self.engine, self.model
         gc.collect()
         self._plan_model(job, plan)
         self.loader.change_packing(token_budget=self.plan.token_budget)
@@ -284,14 +286,16 @@ class Trainer:
                 fuse(cast(Block, block))
             if model.vision is not None and not model.trains_tower:
                 fuse_frozen(model.vision)
-        # Every rank is asked, since compiled blocks may order their collectives in another way.
-        is_all_fused = all(self.world.gather(isinstance(model, Model) and model.is_all_fused))
-        if compiles_blocks(self.job, self.world) and (train.compile or not is_all_fused):
+        if compiles_blocks(self.job, self.world) and (train.compile or not self._is_all_fused()):
             compile_blocks(model)
             if device.type == "cuda":  # a CPU's kernels are built in threads
                 start_compile_workers()
         if isinstance(model, Model) and (capacity := feature_cache_bytes(job, model, device.type)):
             model.feature_cache = FeatureCache(capacity)
+
+    def _is_all_fused(self) -> bool:
+        """Every rank is asked, since compiled blocks may order their collectives in another way."""
+        return all(self.world.gather(isinstance(self.model, Model) and self.model.is_all_fused))
 
     def _packing(self) -> Packing:
         recipe, share_prefix, world = self.job.recipe, self.job.shares_prefixes, self.world

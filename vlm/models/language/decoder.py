@@ -111,15 +111,14 @@ class Decoder(nn.Module):
             angles = rotation(positions, config.rotary_width, config.rope_theta, config.rope_scaling)
         context = Context(boundaries, angles, cache, self.cp)
 
-        # The last block can drop the other rows right after mixing, unless they are spread over the ranks.
-        indexes, kept = list(self.blocks), None if self.tp.sequence else rows
+        indexes = list(self.blocks)
         if self.replay is not None and torch.is_grad_enabled():
             x, indexes = self.replay(partial(self._through, indexes[:-1]), x, context), indexes[-1:]
-        x = self._through(indexes, x, context, rows, kept, routings)
+        x = self._through(indexes, x, context, rows, routings)
         if not self.stage.last:
             return x
         x = self.tp.enter(self.norm(x))
-        return x if kept is not None and self.blocks else x.index_select(0, rows)
+        return x if self.blocks and not self.tp.sequence else x.index_select(0, rows)
 
     def _through(
         self,
@@ -127,22 +126,22 @@ class Decoder(nn.Module):
         x: Tensor,
         context: Context,
         rows: Tensor | None = None,
-        kept: Tensor | None = None,
         routings: dict[int, Routing] | None = None,
     ) -> Tensor:
-        """These blocks in turn. The decoder's last one gives only the `kept` rows."""
+        """These blocks in turn."""
         width = self.config.width
         x, *additions = [each.contiguous() for each in x.split(width, dim=1)] if x.shape[1] > width else [x]
         for index in indexes:
             is_last = int(index) == self.config.layers - 1
-            own = kept if is_last else None
-            x = (block := self.blocks[index])(x, context, own)
+            # The last block can drop the other rows right after mixing, unless they are spread over the ranks.
+            kept, still_to_pick = (rows, None) if is_last and not self.tp.sequence else (None, rows)
+            x = (block := self.blocks[index])(x, context, kept)
             if isinstance(block, SparseBlock):
                 x, *routing = x
                 if routings is not None:
-                    routings[int(index)] = Routing(*(_at(rows if own is None else None, each) for each in routing))
+                    routings[int(index)] = Routing(*(_at(still_to_pick, each) for each in routing))
             if additions:
-                x, additions = x + _at(own, additions[0]), [] if is_last else additions[1:]
+                x, additions = x + _at(kept, additions[0]), [] if is_last else additions[1:]
         return torch.cat([x, *additions], dim=1) if additions else x
 
     def _block(self, index: int) -> Block:
