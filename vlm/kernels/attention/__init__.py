@@ -46,6 +46,14 @@ class Spans(NamedTuple):
         start, end = offsets[after - 1], offsets[after]
         return cls(torch.stack([start, end - 1]).int(), torch.stack([end, start]).int())
 
+    @classmethod
+    def from_table(cls, table: Tensor) -> "Spans":
+        return cls(*table.T.contiguous().chunk(2))
+
+    def table(self) -> Tensor:
+        """(T, 4), for where a block takes only tensors that have the tokens first."""
+        return torch.cat(self).T
+
 
 def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
     """As `attention`, under any mask that `Spans` can describe. v may have another head size."""

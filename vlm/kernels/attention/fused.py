@@ -19,11 +19,11 @@ from vlm.kernels.attention.tiles import (
     key_offsets,
     last_key,
     load_tile,
-    product,
     row_offsets,
     store_tile,
     visible,
 )
+from vlm.kernels.tiles import product
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, tile: Tile) -> tuple[Tensor, Tensor]:

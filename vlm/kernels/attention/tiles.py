@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm.kernels.tiles import side_for
+
 LOG2_E = 1.4426950408889634
 SPLIT_HEADS = range(65, 97)
 
@@ -70,7 +72,7 @@ def tiling(device: torch.device, dtype: torch.dtype, head_size: int) -> Tiling:
 def head_constants(q: Tensor, k: Tensor, task: Task) -> tuple[tl.constexpr, ...]:
     """The kernels' HEADS: key heads, query heads for each, the head size, that size as a tile's width, the cap
     on scores before they are scaled, whether any prefix is shared, and whether a query may see later keys."""
-    sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], max(16, triton.next_power_of_2(q.shape[2]))
+    sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], side_for(q.shape[2])
     return tuple(map(tl.constexpr, (*sizes, task.cap / task.scale, task.shared, task.group_start.dim() == 2)))
 
 
@@ -78,7 +80,7 @@ def head_parts(heads: tuple[tl.constexpr, ...]) -> list[tuple[tl.constexpr, ...]
     """HEADS for a head's first channels, and for the rest. A tower's 72 or 80 so take tiles of 64 and 16, not 128."""
     size = heads[2].value
     main = 64 if size in SPLIT_HEADS else size
-    widths = [(each, max(16, triton.next_power_of_2(each))) for each in (main, size - main)]
+    widths = [(each, side_for(each)) for each in (main, size - main)]
     return [(*heads[:2], *map(tl.constexpr, each), *heads[4:]) for each in widths]
 
 
@@ -170,11 +172,6 @@ def last_key(tokens, Limits, length, HEADS: tl.constexpr):
     if HEADS[6]:
         last = tl.load(Limits + length + tl.minimum(tokens, length - 1))
     return last
-
-
-@triton.jit
-def product(a, b, total=None):
-    return tl.dot(a, b, total, input_precision="ieee")  # fp32 means fp32; bf16 is not affected
 
 
 @triton.jit

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.kernels.allocator import upload
-from vlm.kernels.attention.tiles import product
+from vlm.kernels.tiles import product, side_for
 
 CHUNK = tl.constexpr(64)
 BLOCK = tl.constexpr(64)  # of a head's channels
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
             np.concatenate([np.stack([starts, np.repeat(offsets[1:], counts)], 1).ravel(), samples])
         )
         table = upload(table, k.device)
-        shape = *k.shape[1:], v.shape[2], max(16, triton.next_power_of_2(k.shape[2]))
+        shape = *k.shape[1:], v.shape[2], side_for(k.shape[2])
         has_room = k.is_cuda and torch.cuda.get_device_capability(k.device)[0] == 9 and shape[3] <= 128
         return cls(table[: 2 * len(starts)], table[2 * len(starts) :], tuple(map(tl.constexpr, shape)), 1 + has_room)
 

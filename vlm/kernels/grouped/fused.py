@@ -5,9 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.attention.tiles import product as dot
-
-SMALLEST_SIDE = 16  # of `tl.dot`
+from vlm.kernels.tiles import product as dot
+from vlm.kernels.tiles import side_for
 
 
 def product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -33,7 +32,7 @@ def weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
 
 
 def _side(size: int, like: Tensor) -> int:
-    return min(max(triton.next_power_of_2(size), SMALLEST_SIDE), 256 // like.element_size())
+    return min(side_for(size), 256 // like.element_size())
 
 
 def _depth(like: Tensor) -> int:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.attention.tiles import product
+from vlm.kernels.tiles import product, side_for
 
 
 class Tile(NamedTuple):
@@ -27,7 +27,7 @@ SUMMED_AT_ONCE = 512
 
 def narrow(x: Tensor, a: Tensor, gain: Tensor, low: Tensor, cast: Tensor) -> None:
     grid, (rank, width) = (triton.cdiv(len(x), NARROWING.ROWS),), a.shape
-    _narrow[grid](x, a, gain, low, cast, len(x), width, rank, _side(rank), **NARROWING._asdict())
+    _narrow[grid](x, a, gain, low, cast, len(x), width, rank, side_for(rank), **NARROWING._asdict())
 
 
 def gradients(grad: Tensor, low: Tensor, b: Tensor, scale: float, gain: Tensor | None, *results: Tensor) -> None:
@@ -38,15 +38,11 @@ def gradients(grad: Tensor, low: Tensor, b: Tensor, scale: float, gain: Tensor |
     grid = strips, max(PROGRAMS // strips, 1)
     parts = [each.new_empty(count, each.numel(), dtype=torch.float32) for count, each in zip(grid, totals, strict=True)]
     _thin_gradients[grid](
-        grad, low, b, gain, *parts, cast, len(grad), *low.stride(), width, rank, _side(rank), **tile._asdict()
+        grad, low, b, gain, *parts, cast, len(grad), *low.stride(), width, rank, side_for(rank), **tile._asdict()
     )
     for own, total, factor in zip(parts, totals, (1.0, scale), strict=True):
         count, size = own.shape
         _sum_parts[(triton.cdiv(size, SUMMED_AT_ONCE),)](own, total, factor, size, count, SUMMED_AT_ONCE)
-
-
-def _side(rank: int) -> int:
-    return max(16, triton.next_power_of_2(rank))
 
 
 @triton.jit

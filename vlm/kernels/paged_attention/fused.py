@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.attention.tiles import product
+from vlm.kernels.tiles import product, side_for
 
 PROGRAMS, MOST_SPLITS = 512, 32
 TILE_BYTES, WARPS, STAGES = 16384, 2, 2
-SMALLEST_SIDE = 16  # of `tl.dot`
 
 
 def attend(
@@ -18,9 +17,7 @@ def attend(
 ) -> Tensor:
     (count, heads, key_width), key_heads, (_, value_heads, value_width) = q.shape, keys.shape[1], values.shape
     splits = min(MOST_SPLITS, triton.next_power_of_2(triton.cdiv(PROGRAMS, count * key_heads)))
-    rows, key_side, value_side = (
-        max(SMALLEST_SIDE, triton.next_power_of_2(size)) for size in (heads // key_heads, key_width, value_width)
-    )
+    rows, key_side, value_side = map(side_for, (heads // key_heads, key_width, value_width))
     out = q.new_empty(count, heads, value_width)
     sums = out if splits == 1 else q.new_empty(count, heads, splits, value_width, dtype=torch.float32)
     largest, totals = (q.new_empty(count, heads, splits, dtype=torch.float32) for _ in "lt")

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.attention.tiles import product
 from vlm.kernels.thin import Map
+from vlm.kernels.tiles import SMALLEST_SIDE, product, side_for
 
-SMALLEST_SIDE = 16  # of `tl.dot`
 SHARED_BYTES = 96 << 10
 
 
@@ -58,7 +57,7 @@ def tile_for(x: Tensor, width: int, rank: int, factors: int) -> Tile:
 
 def _launch(x: Tensor, maps: tuple[Map, ...], outs: tuple[Tensor, ...], stream: Tensor | None) -> None:
     (lacks_bias, rank, scale), widths = maps[0].form, tuple(out.shape[1] for out in outs)
-    rank_side = rank and max(SMALLEST_SIDE, triton.next_power_of_2(rank))
+    rank_side = rank and side_for(rank)
     tile = tile_for(x, sum(widths), rank_side, len(maps) // len(outs))
     # The weight stands in for what a map lacks, and is not read.
     tensors = tuple(tuple(each.weight if part is None else part for part in each[:4]) for each in maps)

@@ -50,7 +50,7 @@ def _mask(mask_function: Callable[..., Tensor], **kwargs: Any) -> Tensor | None:
     first, last, count = torch.cat(found, dim=1)
     if ((last - first + 1 != count).any() | (first.diff() < 0).any() | (last.diff() < 0).any()).item():
         raise RunError("This model's attention has gaps, so its samples cannot be packed. Set train.pack=false.")
-    return torch.cat(Spans.of(first, last)).T.contiguous()[None, None]
+    return Spans.of(first, last).table().contiguous()[None, None]
 
 
 def _attention(
@@ -60,7 +60,7 @@ def _attention(
     if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
         spans = Spans.within(offsets, query.shape[2])
     elif attention_mask is not None and attention_mask.dtype == torch.int32:
-        spans = Spans(*(each.contiguous() for each in attention_mask[0, 0].T.split(2)))
+        spans = Spans.from_table(attention_mask[0, 0])
     else:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if any(kwargs.get(name) is not None for name in ("s_aux", "position_bias", "softcap")):

@@ -27,11 +27,10 @@ class PackedBlock(TowerBlock):
     """It takes the patches of all images as one stream (P, width)."""
 
     def attend(self, x: Tensor, *layout: Tensor) -> Tensor:
-        """`layout` is the rotation (P, 2, head width / 2), and `_spans`."""
+        """`layout` is the rotation (P, 2, head width / 2), and a table of `Spans`."""
         rotation, spans = layout
         q, k, v = (project(x).unflatten(1, (self.heads, -1)) for project in (self.q_proj, self.k_proj, self.v_proj))
-        own = Spans(*spans.T.contiguous().chunk(2))
-        return span_attention(*rotate(q, k, rotation), v, own, q.shape[2] ** -0.5).flatten(1)
+        return span_attention(*rotate(q, k, rotation), v, Spans.from_table(spans), q.shape[2] ** -0.5).flatten(1)
 
 
 class GatedBlock(PackedBlock):
@@ -77,8 +76,8 @@ class PackedTower(Tower):
         if config.window:
             x, places = x[order], places[order]
         x, rotation, read = x.flatten(0, 1), _rotation(places.flatten(0, 1), config), {}
-        whole = _spans(images, len(x))
-        near = _spans(windows, len(x)) if config.window else whole
+        whole = Spans.within(images, len(x)).table()
+        near = Spans.within(windows, len(x)).table() if config.window else whole
         for index, block in enumerate(self.blocks):
             x = block(x, rotation, whole if index in config.whole_blocks else near)
             if index in config.deepstack:
@@ -149,11 +148,6 @@ def _image_layout(grid: Grid, side: int, window: int) -> tuple[Tensor, Tensor, l
 
 def _offsets(sizes: list[int]) -> Tensor:
     return torch.tensor([0, *sizes], device="cpu").cumsum(0).int()
-
-
-def _spans(offsets: Tensor, patches: int) -> Tensor:
-    """(P, 4): the `Spans` of stretches that see themselves, with the patches first as in all that a block takes."""
-    return torch.cat(Spans.within(offsets, patches)).T
 
 
 def _rotation(places: Tensor, config: PackedConfig) -> Tensor:
