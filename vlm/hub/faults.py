@@ -63,6 +63,11 @@ def transfer_fault(name: str, error: Exception) -> InputError:
     return HubError(f"The hub cannot be reached for {name} ({cause}). Connect to the network, or name a local folder.")
 
 
+def is_network_error(error: BaseException) -> bool:
+    """By name, since the hub's client is built on httpx or on httpx2, depending on its version."""
+    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error

@@ -19,7 +19,7 @@ from vlm.data.rows.arrow import BATCH_ROWS, ArrowRows, Restore, restorer, row_of
 from vlm.data.rows.file import Row, RowFile
 from vlm.errors import InputError, RowError
 from vlm.files import cache_folder, write_text
-from vlm.hub.faults import hub_fault, transfer_fault
+from vlm.hub.faults import hub_fault, is_network_error, transfer_fault
 from vlm.hub.models import PATIENCE
 from vlm.hub.sharing import once_per_machine
 from vlm.recipe.schema import Source
@@ -109,7 +109,7 @@ def _reopen(datasets: ModuleType, folder: Path, split: str | None, fingerprint: 
 def _fault(name: str, error: Exception) -> InputError:
     if (fault := hub_fault(name, error)) is not None:
         return fault
-    if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):  # httpx's or httpx2's, by the version
+    if is_network_error(error):
         return transfer_fault(name, error)
     if isinstance(error, OSError):  # `datasets` drops the hub's answer to its first request, so that is made again
         try:
