@@ -79,6 +79,18 @@ def test_gradients_match_the_cpus(tmp_path, case):
         assert trainer.engine.update(1, 1.0).isfinite()
 
 
+def test_a_later_run_takes_its_traces_from_the_cache(tmp_path):
+    job, counts = compiled(tmp_path, *CASES["fused lora, recomputed"][:2]), torch._dynamo.utils.counters
+    for _ in range(2):
+        torch.compiler.reset()
+        counts.clear()
+        with joined(job.recipe.parallel) as world, closing((trainer := Trainer(job, world)).loader):
+            trainer.engine.backward(trainer.loader.step(1))
+            actual = {name: shard.tensor.cpu() for name, shard in trainer.engine.gradients().items()}
+    assert counts["aot_autograd"]["autograd_cache_hit"] and not counts["aot_autograd"]["autograd_cache_bypass"]
+    assert_same_tensors(actual, gradients_on_the_cpu(trainer), 0.03)
+
+
 @pytest.mark.parametrize("case", ["bf16 state", "fused", "fused fp8", "fused lora, fp8"])
 def test_later_steps_neither_compile_nor_wait_for_the_gpu(tmp_path, case):
     job = compiled(tmp_path, "llama", CASES[case][1])

@@ -1,10 +1,13 @@
 """Compiles blocks one by one, once for all lengths."""
 
 from functools import partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from vlm import kernels
 from vlm.console import log
 from vlm.kernels.support import missing_build_tool, use_triton
 from vlm.models.model import AnyModel
@@ -44,6 +47,7 @@ def compiles_blocks(job: Job, world: World) -> bool:
 def compile_blocks(model: AnyModel, backend: str = "inductor") -> None:
     """Equal blocks share their code. FSDP's hooks stay outside, since they hang on the module and not on `forward`."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
+    _keep_traces()
     options: Any = INDUCTOR_OPTIONS if backend == "inductor" else None
     model.compile_blocks(partial(torch.compile, backend=backend, options=options))
 
@@ -54,3 +58,11 @@ def start_compile_workers() -> None:
 
     with blocking_stop_signals():
         AsyncCompile.warm_pool()
+
+
+def _keep_traces() -> None:
+    """Lets later runs skip the tracing of gradients. PyTorch's key leaves out how our operators are differentiated."""
+    sources = sorted(Path(kernels.__file__).parent.rglob("*.py"))
+    digest, config = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), torch.compiler.config
+    config.cache_key_tag = config.cache_key_tag.removesuffix(digest) + digest
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
