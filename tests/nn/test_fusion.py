@@ -30,6 +30,14 @@ def narrow_blocks_fuse(monkeypatch):
     monkeypatch.setattr(vlm.kernels.gemm, "SHORTEST_SUM", 16)
 
 
+@pytest.fixture(autouse=True)
+def blocks_compile_whole(monkeypatch):
+    """The CPU's attention would break the graph, and a block that recomputes would then not be compiled at all."""
+    monkeypatch.setattr("vlm.nn.attention.attention", lambda q, k, v, *_: q * k.sigmoid() + v)
+    with torch._dynamo.error_on_graph_break(True):
+        yield
+
+
 def build(lora=None, **changes):
     model = Model(ModelConfig(language=parse_decoder(SHAPE | changes)), lora=lora)
     model.freeze([])
@@ -157,8 +165,7 @@ def test_a_frozen_towers_block_computes_the_same(activation):
     torch.testing.assert_close(block(x), expected)
 
 
-def test_a_compiled_block_that_recomputes_keeps_only_its_input(monkeypatch):
-    monkeypatch.setattr("vlm.nn.attention.attention", lambda q, *_: q)  # the CPU's would break the graph
+def test_a_compiled_block_that_recomputes_keeps_only_its_input():
     model, shapes = randomized(build(mlp_width=80)), set()
     kinds(model)
     model.set_recomputation(True)

@@ -275,3 +275,18 @@ def test_rollouts_on_a_gpu_come_from_the_weights_of_their_step(tmp_path):
             surprise = sum(each.surprise for group in trainer.objective.groups for each in group)
             assert surprise == pytest.approx(now, rel=2e-3)
     assert abs(surprise - at_first) > 3 * abs(surprise - now)
+
+
+@pytest.mark.gpu
+def test_pairs_learn_the_same_with_cuda_graphs(tmp_path):
+    def losses(name, replays):
+        recipe = recipe_for(tmp_path, "dpo", LORA, "train.precision=fp32", "train.lr=0.01", f"output={tmp_path / name}")
+        with started(recipe) as trainer:
+            assert trainer.replay is not None
+            if not replays:
+                trainer.model.language.replay = None
+            found = torch.stack([trainer.train(number, trainer.objective.step(number)) for number in (1, 2, 3)])
+            assert bool(trainer.replay and trainer.replay._graphs) == replays
+        return found
+
+    torch.testing.assert_close(losses("replayed", True), losses("launched", False), rtol=1e-3, atol=0)
