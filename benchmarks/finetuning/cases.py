@@ -129,8 +129,8 @@ CASES = [
     Case("qwen3.5-2b", "full", "liger", (12, 16, 24)),
     Case("qwen-2b", "dpo", "trl", (8, 16), SLOW),
     Case("qwen-2b", "grpo", "trl", (16, 32), Pace(2, 5, 1)),
-    Case("qwen-2b", "predict", "transformers", (256, 384), ONCE),
+    Case("qwen-2b", "predict", "transformers", (256,), ONCE),
     Case("qwen-moe", "lora", "liger", (8, 16, 24), Pace(3, 5, 1)),
-    Case("gemma-4b", "lora", "liger", (16, 22), SLOW),
+    Case("gemma-4b", "lora", "liger", (12, 16, 22), SLOW),
     Case("llava-7b", "lora", "unsloth", (8, 13), SLOW),
 ]

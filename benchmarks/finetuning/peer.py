@@ -3,6 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,18 +43,18 @@ class Peer(ABC):
             self.rehearse()
         card.take_turn(self.trial)
         sizes = sorted(self.trial.case.micro_batches)
-        results = [self._attempt(size) for size in sizes]
+        results = [result for size in sizes for result in self._attempts(size)]
         size = sizes[0]
         while not any(results) and (size := size // 2):
-            results.append(self._attempt(size))
+            results += self._attempts(size)
         if not any(results):
             raise RuntimeError("Not even one sample at a time fits.")
         counts = {"trained": sum(weight.numel() for weight in self.trained)} if self.trained else {}
         best = max(filter(None, results), key=lambda result: result["tokens_per_s"])
         return best | self.first_step | counts | {"tokens": self.tokens}
 
-    def _attempt(self, size: int) -> Result | None:
-        """None if it does not fit."""
+    def _attempts(self, size: int) -> Iterator[Result | None]:
+        """One for each way that the peer has to take so many. None if it does not fit."""
         self.model.zero_grad()
         card.release()
         try:
@@ -64,7 +65,7 @@ class Peer(ABC):
                 raise
             result = None
         print(f"  {size} at a time:", result or "out of memory")
-        return result
+        yield result
 
 
 class Finetuner(Peer):

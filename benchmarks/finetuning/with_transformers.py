@@ -1,7 +1,8 @@
 """The peer of transformers' `generate`, on batches that are sorted by their prompts' lengths and on the device."""
 
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from benchmarks.finetuning.samples import answer_lengths
 from benchmarks.finetuning.trial import Trial
 from benchmarks.results import Result
 
+CACHES = "dynamic", "static"  # with the second, `generate` compiles its decoding step and replays it as a CUDA graph
+
 
 def decoding_attention() -> AbstractContextManager[Any]:
     """Without cuDNN's, which plans anew for every length and so triples a step's time."""
@@ -23,6 +26,8 @@ def decoding_attention() -> AbstractContextManager[Any]:
 
 class Generate(Peer):
     """A step is all the images, and its tokens are the answers'."""
+
+    cache = CACHES[0]
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
@@ -38,13 +43,25 @@ class Generate(Peer):
         return model.requires_grad_(False)
 
     def rehearse(self) -> None:
-        self._seconds([(prompt, 4) for prompt, _ in self.asked[:: max(len(self.asked) // 4, 1)]])
+        """A static cache compiles for one shape, so this takes all the memory of a batch."""
+        self.cache = "static"
+        self._warm_up(self._middle(min(self.trial.case.micro_batches)))
 
     def seconds_a_step(self, size: int) -> float:
-        """From the batch in the middle of the order. That spares it the longest prompts, which need most padding."""
-        self.rehearse()
-        count, size = len(self.asked), min(size, len(self.asked))
-        return self._seconds(self.asked[(count - size) // 2 :][:size]) * count / size
+        self._warm_up(batch := self._middle(size))
+        return self._seconds(batch) * len(self.asked) / len(batch)
+
+    def _attempts(self, size: int) -> Iterator[Result | None]:
+        for cache in CACHES:
+            self.cache = cache
+            yield from (result and result | {"cache": cache} for result in super()._attempts(size))
+
+    def _middle(self, size: int) -> list[tuple[Inputs, int]]:
+        """The batch in the middle of the order. That spares it the longest prompts, which need most padding."""
+        return self.asked[max(len(self.asked) - size, 0) // 2 :][:size]
+
+    def _warm_up(self, asked: list[tuple[Inputs, int]]) -> None:
+        self._seconds([(prompt, min(length, 5)) for prompt, length in asked])
 
     def _seconds(self, asked: list[tuple[Inputs, int]]) -> float:
         prompts, lengths = zip(*asked, strict=True)
@@ -54,10 +71,11 @@ class Generate(Peer):
         ends = width + torch.tensor(lengths, device=card.DEVICE)
         card.synchronize()
         start = time.perf_counter()
-        with decoding_attention():
+        with decoding_attention() if self.cache == "dynamic" else nullcontext():
             answers = self.model.generate(
                 **batch,
                 do_sample=False,
+                cache_implementation=self.cache,
                 max_new_tokens=self.trial.workload.new_tokens[1],
                 stopping_criteria=[lambda ids, *_, **__: ends <= ids.shape[1]],
             )[:, width:].cpu()
