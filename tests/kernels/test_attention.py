@@ -280,3 +280,14 @@ def test_the_kernels_spans_match_a_dense_mask(case, triton_on_cpu):
 def test_spans_on_the_gpu(shape):
     for spans in GPU_SPANS.values():
         check_spans(spans(), shape, "cuda", torch.bfloat16)
+
+
+def test_compiled_spans_compute_nothing_on_the_host(monkeypatch):
+    def note(graph, _):
+        made.extend(node.meta.get("example_value") for node in graph.graph.nodes if node.op == "call_function")
+        return graph.forward
+
+    monkeypatch.setattr(module, "use_triton", lambda *_: True)
+    made, x, limits = [], torch.empty(8, 2, 16, device="meta"), torch.empty(2, 8, dtype=torch.int32, device="meta")
+    torch.compile(span_attention, backend=note, fullgraph=True)(x, x, x, Spans(limits, limits), 0.25)
+    assert {each.device.type for each in made if torch.is_tensor(each)} == {"meta"}

@@ -15,6 +15,8 @@ from vlm.kernels.attention.reference import reference_attention, reference_span_
 from vlm.kernels.support import use_triton
 
 LARGEST_HEAD = 256
+# If a compiled block made these on the host, the compiler would build C++ for them, which takes a minute or more.
+NO_GROUPS, NOT_SHARED = torch.zeros(0, device="cpu"), torch.tensor(False, device="cpu")
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float) -> Tensor:
@@ -60,8 +62,7 @@ def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) 
     is_odd = q.shape[2] > LARGEST_HEAD or v.shape[2] != q.shape[2]
     if is_odd or not use_triton("attention", q.device, q.dtype):
         return reference_span_attention(q, k, v, spans.keys, scale)
-    no_groups, not_shared = torch.zeros(0), torch.zeros((), dtype=torch.bool)
-    layout = spans.queries, spans.keys, no_groups, not_shared
+    layout = spans.queries, spans.keys, NO_GROUPS, NOT_SHARED
     return _forward(q.contiguous(), k.contiguous(), v.contiguous(), *layout, scale, 0.0)[0]
 
 
