@@ -2,10 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +21,7 @@ from vlm.weights.lazy import LazyTensor, Region, Weights
 
 FILE_BYTES = 2**30  # what a writer holds at once, unless one tensor is larger
 SAMPLE_BYTES = 2**17  # of each tensor, for a fingerprint
+SAMPLES_AT_ONCE = 32  # whose pages stay mapped together
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs"
 DTYPES = {
@@ -32,6 +35,9 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+
+# Mapping a file anew for each read lets go of its pages together with the shard.
+_open: ContextVar[Callable[[Path, str], Any]] = ContextVar("open", default=safe_open)
 
 
 def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
@@ -59,22 +65,33 @@ def _is_lfs_pointer(path: Path) -> bool:
 
 
 def _fetch(path: Path, name: str, region: Region) -> Tensor:
-    # Mapping the file anew for each read lets go of its pages together with the shard.
     try:
-        with safe_open(path, "pt") as file:
-            return file.get_slice(name)[region] if region else file.get_tensor(name)
+        file = _open.get()(path, "pt")
+        return file.get_slice(name)[region] if region else file.get_tensor(name)
     except (OSError, SafetensorError) as error:
         raise RunError(f"{path} was changed or removed while it was being read ({error}). Try again.") from None
 
 
+@contextmanager
+def _files_kept_open() -> Iterator[None]:
+    """Opening one parses its whole header, which takes longer than a small read."""
+    token = _open.set(cache(safe_open))
+    try:
+        yield
+    finally:
+        _open.reset(token)
+
+
 def fingerprint(tensors: Weights) -> str:
     """A checksum of every tensor's name, shape and first rows: cheap at any size, and changed by any training."""
-    checksum = 0
-    for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{name}{tensor.shape}".encode(), checksum)
-        if tensor.shape and tensor.nbytes:
-            first_rows = tensor.read((slice(math.ceil(tensor.shape[0] * SAMPLE_BYTES / tensor.nbytes)),))
-            checksum = zlib.crc32(first_rows.flatten().view(torch.uint8).numpy().data, checksum)
+    checksum, ordered = 0, sorted(tensors.items())
+    for start in range(0, len(ordered), SAMPLES_AT_ONCE):
+        with _files_kept_open():
+            for name, tensor in ordered[start : start + SAMPLES_AT_ONCE]:
+                checksum = zlib.crc32(f"{name}{tensor.shape}".encode(), checksum)
+                if tensor.shape and tensor.nbytes:
+                    first_rows = tensor.read((slice(math.ceil(tensor.shape[0] * SAMPLE_BYTES / tensor.nbytes)),))
+                    checksum = zlib.crc32(first_rows.flatten().view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"
 
 
