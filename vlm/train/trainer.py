@@ -189,7 +189,8 @@ class Trainer:
                 return self.engine.backward(step)
             except (RuntimeError, MemoryError) as error:
                 if self.replay is not None:
-                    log.warning(f"The run goes on without CUDA graphs: {shorten(str(error), 200)}")
+                    cause = "they have no room." if is_out_of_memory(error) else shorten(str(error), 200)
+                    log.warning(f"The run goes on without CUDA graphs: {cause}")
                     cast(TorchEngine, self.engine).discard_step()
                     cast(Model, self.model).language.replay = None
                     continue
