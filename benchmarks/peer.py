@@ -68,8 +68,6 @@ def build(workload: Workload, config: ModelConfig, device: str) -> nn.Module:
     model.requires_grad_(workload.trains_decoder)
     model.model.vision_tower.requires_grad_(False)
     model.model.multi_modal_projector.requires_grad_(True)
-    if workload.peer_recomputes:
-        model.model.language_model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.train()
 
 

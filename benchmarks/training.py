@@ -35,9 +35,8 @@ SETTINGS = {  # the largest come last, when the other processes have left the GP
     "vqa-1b": ("peer", "bf16"),
     "llama-1b": ("peer", "bf16", "fp8"),
     "llava-7b-align": ("peer", "bf16", "fp8"),
-    "llava-7b": ("peer", "lean peer", "bf16"),
+    "llava-7b": ("peer", "bf16"),
 }
-PEERS = {"peer": {}, "lean peer": {"peer_micro_batch": 3, "peer_recomputes": False}}  # the faster one counts
 
 
 class Case(NamedTuple):
@@ -65,12 +64,11 @@ def run_peer(case: Case, wait_for_turn: Callable[[], None]) -> Result:
     from benchmarks import peer
 
     tune_allocator(torch.device("cuda"))
-    workload = replace(WORKLOADS[case.workload], **PEERS[case.setting])
+    workload = WORKLOADS[case.workload]
     small, whole = (describe_model(product.recipe_for(workload, "bf16", small).model).config for small in (True, False))
     peer.time_steps(replace(workload, samples=2), small, steps=1)
     wait_for_turn()
-    settings = {"micro_batch": workload.peer_micro_batch, "recompute": workload.peer_recomputes}
-    return {"seconds": peer.time_steps(workload, whole, STEPS), **settings}
+    return {"seconds": peer.time_steps(workload, whole, STEPS), "micro_batch": workload.peer_micro_batch}
 
 
 def work(case: Case, parent: Connection, profile: bool) -> None:
@@ -82,7 +80,7 @@ def work(case: Case, parent: Connection, profile: bool) -> None:
         parent.send("ready")
         parent.recv()
 
-    result = run_peer(case, wait_for_turn) if case.setting in PEERS else run_ours(case, wait_for_turn, profile)
+    result = run_peer(case, wait_for_turn) if case.setting == "peer" else run_ours(case, wait_for_turn, profile)
     rate = WORKLOADS[case.workload].tokens / median(result["seconds"][WARM_UP_STEPS:])
     peak, device = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
     parent.send(result | {"tokens_per_s": round(rate), "peak_gib": round(peak, 1), "device": device})
@@ -115,10 +113,8 @@ def table(results: dict[Case, Result]) -> list[Result]:
     """One row for each workload and precision. The recipe's defaults, which keep fp32 state, join the row for bf16."""
     rows = []
     for (workload, setting), ours in results.items():
-        if setting in ("bf16", "fp8") and Case(workload, "peer") in results:
-            peers = filter(None, (results.get(Case(workload, name)) for name in PEERS))
-            peer = max(peers, key=lambda result: result["tokens_per_s"])
-            theirs = {f"peer_{key}": peer[key] for key in ("tokens_per_s", "peak_gib", "micro_batch", "recompute")}
+        if setting in ("bf16", "fp8") and (peer := results.get(Case(workload, "peer"))):
+            theirs = {f"peer_{key}": peer[key] for key in ("tokens_per_s", "peak_gib", "micro_batch")}
             if setting == "bf16" and (default := results.get(Case(workload, "default"))):
                 ours = ours | {f"fp32_state_{key}": default[key] for key in ("tokens_per_s", "peak_gib")}
             rows.append({"workload": workload, **{key: ours[key] for key in ours if key != "seconds"}, **theirs})
@@ -150,7 +146,7 @@ def main() -> None:
                 row["tokens_per_s"] / row["peer_tokens_per_s"], **row
             )
         )
-    raise SystemExit(any(case not in results for case in cases if case.setting != "lean peer"))
+    raise SystemExit(any(case not in results for case in cases))
 
 
 if __name__ == "__main__":

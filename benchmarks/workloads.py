@@ -27,7 +27,6 @@ class Workload:
     samples: int = 128
     samples_per_image: int | None = 1
     trains_decoder: bool = True
-    peer_recomputes: bool = False
 
     @property
     def images(self) -> int:
@@ -62,5 +61,5 @@ WORKLOADS = {
     "vqa-1b": Workload("llama-1b", (24, 0.0, 24, 24), 4 / 24, peer_micro_batch=32, samples_per_image=8),
     "llama-1b": Workload("llama-1b", (2048, 0.0, 2048, 2048), 1, 16, samples=32, samples_per_image=None),
     "llava-7b-align": Workload("llama-7b", (15, 0.4, 4, 64), 1, peer_micro_batch=16, trains_decoder=False),
-    "llava-7b": Workload("llama-7b", CONVERSATION, 1 / 2, peer_micro_batch=16, peer_recomputes=True),
+    "llava-7b": Workload("llama-7b", CONVERSATION, 1 / 2, peer_micro_batch=3),  # faster than 16 with recomputation
 }

@@ -36,22 +36,15 @@ def test_the_trainer_counts_the_tokens_that_the_benchmark_does(monkeypatch, name
     assert len(set(images)) == 2 * workload.images
 
 
-def test_rows_have_the_faster_peer_and_keep_other_workloads(tmp_path):
+def test_rows_have_their_peer_and_keep_other_workloads(tmp_path):
     def result(rate, micro_batch=None):
-        return {
-            "tokens_per_s": rate,
-            "peak_gib": 1.0,
-            "micro_batch": micro_batch,
-            "recompute": False,
-            "precision": "bf16",
-        }
+        return {"tokens_per_s": rate, "peak_gib": 1.0, "micro_batch": micro_batch, "precision": "bf16"}
 
     path = tmp_path / "results.json"
     path.write_text(json.dumps([{"workload": name, "precision": "bf16"} for name in ("vqa-1b", "llava-7b")]))
     results = {
         Case("vqa-1b", "bf16"): result(50),  # its peer failed
-        Case("llava-7b", "peer"): result(10, micro_batch=16),
-        Case("llava-7b", "lean peer"): result(12, micro_batch=3),
+        Case("llava-7b", "peer"): result(12, micro_batch=3),
         Case("llava-7b", "bf16"): result(14),
         Case("llava-7b", "default"): result(13),
     }

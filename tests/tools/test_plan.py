@@ -14,6 +14,7 @@ from tests.objectives.support import recipe_for
 from tests.support.recipes import tiny_recipe
 from vlm import InputError, count_parameters, export_model, load_recipe, train_model
 from vlm.cli.commands import app
+from vlm.objectives.rollouts import Rollout
 from vlm.parallel.world import joined
 from vlm.tools.plan import A_RECENT_GPU, plan_training
 from vlm.train import memory
@@ -84,6 +85,20 @@ def test_pairs_are_planned_with_the_micro_batches_that_training_makes(tmp_path):
     job = prepare(recipe_for(tmp_path, "orpo", "train.token_budget=100000"))
     with joined(job.recipe.parallel) as world, closing((trainer := Trainer(job, world)).loader) as loader:
         most = max(len(batch.ids) for number in range(job.steps) for batch in loader.step(number + 1).batches)
+    device = Device("cpu", False, 8 * GIB)
+    wanted = footprint(job, share_of_model(job, world), device).parts(most, trainer.plan.recompute)
+    assert fit(job, device).parts["activations"] == wanted["activations"]
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_rewards_are_planned_with_the_fullest_micro_batch_that_training_could_make(tmp_path, shares):
+    job = prepare(recipe_for(tmp_path, "grpo", "train.token_budget=100000", f"train.share_prefix={shares}"))
+    settings, most = job.recipe.train.grpo, 0
+    answers = [Rollout([token] * settings.max_new_tokens) for token in range(settings.group)]
+    with joined(job.recipe.parallel) as world, closing((trainer := Trainer(job, world)).loader) as loader:
+        for number in range(job.steps):
+            step = loader.pack_answers([[each.after(one) for each in answers] for one in job.dataset.step(number + 1)])
+            most = max(most, *(len(batch.ids) for batch in step.batches))
     device = Device("cpu", False, 8 * GIB)
     wanted = footprint(job, share_of_model(job, world), device).parts(most, trainer.plan.recompute)
     assert fit(job, device).parts["activations"] == wanted["activations"]

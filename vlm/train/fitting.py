@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from vlm.batch import Outlined
 from vlm.console import quiet
@@ -135,7 +135,8 @@ def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
     if layout.pp > 1:
         return plan.token_budget, layout.pp
     if train.learns_from == "prompts":
-        return largest_batch(job, plan), 2
+        steps = range(1, min(STEPS_LOOKED_AT, job.steps) + 1)
+        return min(largest_batch(job, plan), max(_with_answers(job, number) for number in steps)), 2
     shares, tokens, count, is_pairs = job.shares_prefixes, job.least_budget, 1, train.learns_from == "pairs"
     for number in range(1, min(STEPS_LOOKED_AT, job.steps) + 1):
         examples = job.dataset.step(number)
@@ -151,3 +152,10 @@ def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
         if not outlines:  # windows of text, which are alike
             break
     return tokens, count
+
+
+def _with_answers(job: Job, number: int) -> int:
+    """The tokens of a step of prompts, if every answer takes all its room."""
+    settings, prompts = job.recipe.train.grpo, cast(Outlined, job.dataset.step(number)).outlines()
+    copies = 1 if job.shares_prefixes else settings.group
+    return sum(copies * (each.length - 1) + settings.group * settings.max_new_tokens for each in prompts)

@@ -25,6 +25,8 @@ UNCOMPILED = 1.7
 UNCOMPILED_ON_KERNELS = 1.25
 # In float8 a block also keeps some of its casts.
 WITH_CASTS = 1.07
+# But where its weights train, it keeps the casts of their inputs in place of those.
+ONLY_CASTS = 0.9
 # A block that runs again holds what it keeps, and the gradients of about half of that.
 AT_WORK = 1.5
 # On what grows with the tokens, when a micro-batch's size is chosen.
@@ -128,12 +130,14 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
     stacks = model.stacks(keeps_inputs=layout.engine == "deepspeed" and layout.zero == 3)
     is_lean = isinstance(model, Model) and model.config.language.is_dense_attention and not model.trains_tower
     loose = UNCOMPILED_ON_KERNELS if is_lean and device.has_triton else UNCOMPILED
-    entry = size * (1 if is_compiled else loose) * (WITH_CASTS if in_float8 else 1)
+    trains_decoder = "language" not in (*train.freeze, *(train.lora.parts if train.lora else ()))
+    cast = ONLY_CASTS if is_lean and trains_decoder else WITH_CASTS
+    entry = size * (1 if is_compiled else loose) * (cast if in_float8 else 1)
 
     matrices = (each for block in model.decoder_blocks() for each in block.parameters() if each.dim() == 2)
     casts = sum(each.numel() for each in matrices) if in_float8 else 0
     columns = decoder.vocabulary / layout.tp
-    trains_tables = "language" not in (*train.freeze, *(train.lora.parts if train.lora else ()))
+    has_table = model.stage.first or model.stage.last
     # float8 casts the logits twice over, and the plain loss makes copies of them in fp32.
     logit = model.stage.last * (size + 2 * in_float8 + 8 * (not device.has_triton))
     return Footprint(
@@ -147,7 +151,7 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
         activations={recompute: _activations(stacks, recompute, size, entry) for recompute in (False, True)},
         logits=logit * columns,
         logits_chunk=logit * LOGITS_IN_A_CHUNK[device.kind],
-        head=(trains_tables * 2 * size + in_float8) * columns * decoder.width * (model.stage.first or model.stage.last),
+        head=(trains_decoder * 2 * size + in_float8) * columns * decoder.width * has_table,
         has_rollouts=train.objective == "grpo",
         stream=_stream_bytes(job, model),
         pipelined=min(UNEVENNESS * (tokens or job.step_tokens), job.most_tokens) if layout.pp > 1 else 0,
