@@ -163,8 +163,14 @@ def test_a_control_groups_limit_is_the_hosts_memory(tmp_path, monkeypatch, membe
 
 @pytest.mark.parametrize(
     ("train", "expected"),
-    [({}, False), ({"compile": True}, True), ({"steps": 200}, True), ({"batch_size": 512}, True)],
-    ids=["short", "asked for", "many steps", "large steps"],
+    [
+        ({}, False),
+        ({"compile": True}, True),
+        ({"steps": 200, "batch_size": 4}, True),
+        ({"steps": 200, "batch_size": 4, "lora": {"rank": 4}}, False),
+        ({"batch_size": 1024}, True),
+    ],
+    ids=["short", "asked for", "many steps", "many steps in CUDA graphs", "large steps"],
 )
 def test_a_gpu_compiles_unless_the_run_is_too_short(train, expected):
     data = {"train": "random", "max_length": 256}

@@ -21,13 +21,13 @@ MOST_GRAPHS = 64
 # Inductor would otherwise choose a norm's backward kernel by the number of tokens, and compile again when it changes.
 INDUCTOR_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
 # Below both, a run gains less than the 15 to 30 s that compiling takes, even at 50 TFLOP/s or on a slow host.
-FEW_STEPS, FEW_OPERATIONS = 200, 1e15
+FEW_STEPS, FEW_OPERATIONS = 200, 4e15
 
 
 def is_worth_compiling(job: Job) -> bool:
     """On a GPU. The operations are counted as if every weight trained."""
     train = job.recipe.train
-    if train.compile is not None or job.steps >= FEW_STEPS:
+    if train.compile is not None or (job.steps >= FEW_STEPS and not job.may_replay):
         return train.compile is not False
     few_tokens = FEW_OPERATIONS / (6 * sum(outline(train, job.source).count_parameters().values()) * job.steps)
     return job.most_tokens >= few_tokens and job.step_tokens >= few_tokens  # the first is quicker to find

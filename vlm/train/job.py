@@ -101,6 +101,13 @@ class Job:
         config = self.source.config
         return self.has_prefixes and isinstance(config, ModelConfig) and config.language.is_all_attention
 
+    @property
+    def may_replay(self) -> bool:
+        """Whether it trains adapters in blocks that CUDA graphs could hold, so that a slow host would not matter."""
+        train, layout, config = self.recipe.train, self.recipe.parallel, self.source.config
+        is_dense = isinstance(config, ModelConfig) and config.language.is_dense_attention
+        return is_dense and train.lora is not None and train.objective != "grpo" and layout.ranks == 1
+
     def share(self, tp: TensorParallel, ep: Group, cp: ContextParallel, stage: Stage | None) -> AnyModel:
         """The part of the model that a rank in these places computes with, on the meta device."""
         model = self.source.new_model(self.recipe.train.lora, tp, stage)
