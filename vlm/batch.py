@@ -245,7 +245,7 @@ class Batch:
     rows: Tensor  # (R,) the supervised positions
     targets: Tensor  # (R,) their targets; IGNORE_INDEX where R was rounded up
     images: Images | None
-    inputs: Mapping[str, Any] = field(default_factory=dict)  # in place of `images`, for a model of transformers
+    calls: Sequence[Mapping[str, Any]] = ()  # in place of `images`, the arguments for a model of transformers
     owners: Tensor | None = None  # (R,) the `index` of each target's example
 
     def to(self, device: torch.device) -> Batch:
@@ -254,11 +254,10 @@ class Batch:
     def map(self, move: Callable[[Tensor], Tensor]) -> Batch:
         """Applies `move` to every tensor that the device needs."""
         images = self.images and self.images.map(move)
-        inputs = {
-            key: move(value) if isinstance(value, type(self.ids)) else value for key, value in self.inputs.items()
-        }
+        tensor = type(self.ids)
+        calls = [{key: move(x) if isinstance(x, tensor) else x for key, x in call.items()} for call in self.calls]
         moved = move(self.ids), self.boundaries.map(move), move(self.rows), move(self.targets)
-        return Batch(*moved, images, inputs, None if self.owners is None else move(self.owners))
+        return Batch(*moved, images, calls, None if self.owners is None else move(self.owners))
 
 
 class Head(Protocol):

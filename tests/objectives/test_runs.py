@@ -6,6 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy, logsigmoid
+from torch.nn.utils import get_total_norm
+from transformers import AutoModelForCausalLM
 
 from tests.objectives.support import PAIRS, recipe_for, started, write_rows
 from tests.support.ranks import run_ranks
@@ -89,6 +92,30 @@ def test_transformers_modules_train_as_ours_do(tmp_path, objective):
         runs.append(figures(train_model(recipe).output))
     for native, *others in zip(*runs, strict=True):
         assert others == [pytest.approx(native, rel=1e-3, abs=1e-4)] * 2
+
+
+def test_a_model_that_takes_one_sample_at_a_time_learns_from_pairs(tmp_path):
+    """With LongRoPE, a long answer beside a short one would change the short one's frequencies."""
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 60}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "factor": 4.0, **factors}
+    folder = save_tiny("phi", tmp_path / "model", rope_parameters=rope)
+    recipe = recipe_for(tmp_path, "simpo", "train.batch_size=1", model={"pretrained": str(folder)}, images=False)
+    (rows := tmp_path / "pair.json").write_text(json.dumps([{"question": "a", "chosen": "b", "rejected": "so " * 60}]))
+    recipe, theirs = load_recipe(recipe, [f"data.train={rows}"]), AutoModelForCausalLM.from_pretrained(folder)
+
+    def mean_loss(example):
+        return cross_entropy(theirs(torch.tensor(example.ids)[None]).logits[0], torch.tensor(example.targets))
+
+    with started(recipe) as trainer:
+        (pair,), simpo = trainer.job.dataset.step(1), recipe.train.simpo
+        loss, norm = trainer.train(1, trainer.objective.step(1)).tolist()
+    assert len(pair) < 60 < len(pair.rejected)
+    (wanted := -logsigmoid(simpo.beta * (mean_loss(pair.rejected) - mean_loss(pair)) - simpo.gamma)).backward()
+    assert loss == pytest.approx(wanted.item(), rel=1e-4)
+    assert norm == pytest.approx(float(get_total_norm([each.grad for each in theirs.parameters()])), rel=1e-4)
+
+    idle_rank = load_recipe(recipe, ["parallel.dp=2", "parallel.zero=3"])
+    assert run_ranks(lambda: verify_layout(idle_rank, steps=2), 2)[0].passed
 
 
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])

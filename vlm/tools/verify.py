@@ -122,7 +122,7 @@ class _OneProcess:
         self._module = StepModule(model, device, self._train.label_smoothing)
         collator = collator_for(job.source.config, job.source.processor, torch.float32)
         is_pairs = self._train.learns_from == "pairs"
-        arrangement: Arrangement = "packed" if not isinstance(model, StockModel) else "padded" if is_pairs else "single"
+        arrangement: Arrangement = "single" if isinstance(model, StockModel) else "packed"
         packing = Packing(job.least_budget, arrangement=arrangement, pairs=is_pairs)
         self._loader, self._objective = Loader(job.dataset, collator, packing, 0, job.steps), trainer.objective
         self.loss = self.norm = 0.0

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from vlm.console import log, warn_once
 from vlm.data.loader import Loader, Packing, Step
-from vlm.errors import InputError, RunError
+from vlm.errors import RunError
 from vlm.kernels.allocator import is_out_of_memory, tune_allocator
 from vlm.kernels.gemm import has_kernel, suits_fusing
 from vlm.kernels.support import forgo_triton, triton_lacks
@@ -258,11 +258,6 @@ class Trainer:
         log.info("Trying the model on a few short samples.")
         arrangement = probe.best_arrangement(job.recipe.train.pack, self.loader.packing, self.world)
         arrangement = arrangement if job.longest <= model.config.longest_batched else "single"
-        if arrangement == "single" and job.recipe.train.learns_from == "pairs":
-            raise InputError(
-                f"{model.skeleton.name} takes these samples only one at a time, and a pair's answers need one "
-                "micro-batch. Lower data.max_length, or use another model."
-            )
         model.arrange(arrangement)
         self.loader.change_packing(arrangement=arrangement)
         log.info(f"On transformers' modules, {model.skeleton.name} gets its samples {ARRANGED[arrangement]}.")

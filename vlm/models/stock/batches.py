@@ -39,9 +39,10 @@ class StockCollator:
 
     def __call__(self, batches: Sequence[Sequence[Group[Example]]], packing: Packing, pool: Executor) -> list[Batch]:
         waiting = [[pool.submit(self.sample, each) for group in batch for each in group.examples] for batch in batches]
-        return [
-            self.batch([each.result() for each in batch], packing.arrangement, packing.multiple) for batch in waiting
-        ]
+        # A rank that has no pair must still call the model as often as the others.
+        idle = [self.filler(1)] * (1 + packing.pairs)
+        samples = ([each.result() for each in batch] or idle for batch in waiting)
+        return [self.batch(each, packing.arrangement, packing.multiple) for each in samples]
 
     def sample(self, example: Example) -> Sample:
         """Decodes its images."""
@@ -56,9 +57,10 @@ class StockCollator:
         return Sample(example, of_tokens, others | pixels)
 
     def batch(self, samples: Sequence[Sample], arrangement: Arrangement, multiple: int = 1) -> Batch:
-        samples = samples or [self.filler(1)]
-        if arrangement != "packed":
-            return self._padded([each for sample in samples for each in _documents(sample)], multiple)
+        if arrangement == "single":
+            return self._padded(list(map(_documents, samples)), multiple)
+        if arrangement == "padded":
+            return self._padded([[each for sample in samples for each in _documents(sample)]], multiple)
         if missing := -sum(len(sample.example) for sample in samples) % multiple:
             samples = [*samples, self.filler(missing)]
         batch = pack([Group((sample.example,)) for sample in samples], multiple=multiple)
@@ -67,7 +69,7 @@ class StockCollator:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         for key, like in _likes(samples).items():
             inputs[key] = _joined([_row(sample, key, like, len(sample.example)) for sample in samples])[None]
-        return replace(batch, inputs=inputs | _others(samples))
+        return replace(batch, calls=[inputs | _others(samples)])
 
     def rows(self, samples: Sequence[Sample], length: int, side: Literal["left", "right"]) -> Inputs:
         """The arguments for one row of this length for each sample."""
@@ -83,17 +85,17 @@ class StockCollator:
             inputs[key] = _joined([row.roll(shift, 0)[None] for row, shift in zip(rows, shifts, strict=True)])
         return inputs | _others(samples)
 
-    def _padded(self, samples: Sequence[Sample], multiple: int) -> Batch:
-        length = max(len(sample.example) for sample in samples)
-        length += -length % min(multiple, PADDED_MULTIPLE)
-        inputs = self.rows(samples, length, "right")
-        targets = [
-            np.pad(each.example.targets, (0, length - len(each.example)), constant_values=IGNORE_INDEX)
-            for each in samples
-        ]
-        padded = zip(inputs["input_ids"].numpy(), targets, samples, strict=True)
-        rows = [Group((Example(ids, own, index=sample.example.index),)) for ids, own, sample in padded]
-        return replace(pack(rows, multiple=multiple), inputs=inputs)
+    def _padded(self, together: Sequence[Sequence[Sample]], multiple: int) -> Batch:
+        """Each sequence of samples is one call of the model. The stream has the rows of all."""
+        calls, rows = [], []
+        for samples in together:
+            length = max(len(sample.example) for sample in samples)
+            length += -length % min(multiple, PADDED_MULTIPLE)
+            calls.append(inputs := self.rows(samples, length, "right"))
+            for ids, example in zip(inputs["input_ids"].numpy(), (each.example for each in samples), strict=True):
+                targets = np.pad(example.targets, (0, length - len(example)), constant_values=IGNORE_INDEX)
+                rows.append(Group((Example(ids, targets, index=example.index),)))
+        return replace(pack(rows, multiple=multiple), calls=calls)
 
     def filler(self, length: int) -> Sample:
         return Sample(Example(np.full(length, self._processor.eos_id), np.full(length, IGNORE_INDEX)), {}, {})

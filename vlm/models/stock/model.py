@@ -120,19 +120,13 @@ class StockModel(Trainable):
     def forward(self, batch: Batch, stream: Tensor | None = None, loss: BatchLoss = summed_cross_entropy) -> Tensor:
         from vlm.models.stock.attention import packed_as
 
-        head = self.head
         self.place_buffers(batch.ids.device)
-        # A run that has left fp16 still gets its pixels so.
-        inputs = tree_map_only(Tensor, lambda x: x.to(self.dtype) if x.dtype == torch.float16 else x, batch.inputs)
-        with self._listening(), packed_as(batch.boundaries) if self.arrangement == "packed" else nullcontext():
-            logits, heard = self.stock(**inputs, use_cache=False, return_dict=True).logits, head.heard
-        assert heard is not None, "the model has not called its head"
-        if head.form is None:
-            head.learn_form(logits.detach(), self.skeleton.name)
-        hidden = heard.flatten(0, -2).index_select(0, batch.rows)
+        with packed_as(batch.boundaries) if self.arrangement == "packed" else nullcontext():
+            first, *others = map(self._hidden, batch.calls)
+        hidden = (torch.cat([first, *others]) if others else first).index_select(0, batch.rows)
         if self.watch is not None:
             self.watch(hidden)
-        return loss(head, hidden, batch)
+        return loss(self.head, hidden, batch)
 
     def place_buffers(self, device: torch.device) -> None:
         """Engines empty or round buffers along with the weights, so they are put in only once the model runs."""
@@ -175,6 +169,17 @@ class StockModel(Trainable):
             patches = (getattr(vision, "spatial_merge_size", None) or 0) ** 2 or MOST_PATCHES
             stacks.append(Stack(len(blocks) * self.trains_tower, width, _kept(blocks[-1], 1), patches))
         return stacks
+
+    def _hidden(self, inputs: Mapping[str, Any]) -> Tensor:
+        """(tokens, width), as the head gets them."""
+        # A run that has left fp16 still gets its pixels so.
+        inputs = tree_map_only(Tensor, lambda x: x.to(self.dtype) if x.dtype == torch.float16 else x, inputs)
+        with self._listening():
+            logits, heard = self.stock(**inputs, use_cache=False, return_dict=True).logits, self.head.heard
+        assert heard is not None, "the model has not called its head"
+        if self.head.form is None:
+            self.head.learn_form(logits.detach(), self.skeleton.name)
+        return heard.flatten(0, -2)
 
     def _can_train(self, name: str) -> bool:
         """peft has no place for a loose parameter."""
