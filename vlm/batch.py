@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
@@ -96,6 +97,11 @@ class Example:
     def image_span(self) -> tuple[int, int]:
         """From the first image's first token to after the last one's last."""
         return (int(self.images[0].positions[0]), int(self.images[-1].positions[-1]) + 1) if self.images else (0, 0)
+
+    def documents(self) -> list[Example]:
+        """Those of a window of text, each by itself."""
+        spans = pairwise((0, *self.restarts, len(self)))
+        return [Example(self.ids[a:b], self.targets[a:b]) for a, b in spans] if self.restarts else [self]
 
     def places(self) -> np.ndarray:
         """(T, 3) each token's time, row and column. Text advances all three, and goes on after an image's largest."""

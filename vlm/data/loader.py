@@ -193,7 +193,8 @@ def _plan(examples: Sequence[Example], packing: Packing) -> tuple[list[list[Grou
         planned = _own_share(group_outlines(outlines, packing.share_prefix), packing)
         own = [[joined([examples[each.index] for each in group.examples]) for group in batch] for batch in planned]
         return own, sum(each.length for each in outlines), sum(each.targets for each in outlines)
-    examples = list(examples)
+    is_packed = packing.arrangement == "packed"
+    examples = list(examples) if is_packed else [each for example in examples for each in example.documents()]
     return _own_share(group_examples(examples, packing.share_prefix), packing), *_counts(examples)
 
 

@@ -108,15 +108,21 @@ def test_idefics3_trains_alike_on_both(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_long_sample_does_not_change_its_neighbours_frequencies(tmp_path):
+@pytest.mark.parametrize("is_text", [False, True], ids=["samples", "documents"])
+def test_a_long_sample_does_not_change_its_neighbours_frequencies(tmp_path, is_text):
     factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 150}
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "factor": 2.0, **factors}
     folder, samples = save_tiny("phi", tmp_path / "model", rope_parameters=rope), [*WORDS, ([], "so " * 150, "long")]
     recipe = recipe_for(folder, tmp_path, samples=samples)
+    if is_text:
+        texts = tmp_path / "text.jsonl"
+        texts.write_text("".join(json.dumps({"text": "so far " * count}) + "\n" for count in (2, 30, 3, 28, 1)))
+        recipe = load_recipe(recipe, [f"data.train={texts}", "data.max_length=290", "train.batch_size=1"])
     model, losses = AutoModelForCausalLM.from_pretrained(folder), []
     for example in prepare(recipe).dataset.step(1):
-        ids, targets = torch.tensor(example.ids), torch.tensor(example.targets)
-        losses.append(cross_entropy(model(ids[None]).logits[0], targets, reduction="none")[targets >= 0])
+        parts = (torch.tensor(each).tensor_split(example.restarts) for each in (example.ids, example.targets))
+        for ids, targets in zip(*parts, strict=True):
+            losses.append(cross_entropy(model(ids[None]).logits[0], targets, reduction="none")[targets >= 0])
     assert first_step(recipe)[0] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -57,10 +56,8 @@ class StockCollator:
         return Sample(example, of_tokens, others | pixels)
 
     def batch(self, samples: Sequence[Sample], arrangement: Arrangement, multiple: int = 1) -> Batch:
-        if arrangement == "single":
-            return self._padded(list(map(_documents, samples)), multiple)
-        if arrangement == "padded":
-            return self._padded([[each for sample in samples for each in _documents(sample)]], multiple)
+        if arrangement != "packed":
+            return self._padded([samples] if arrangement == "padded" else [[each] for each in samples], multiple)
         if missing := -sum(len(sample.example) for sample in samples) % multiple:
             samples = [*samples, self.filler(missing)]
         batch = pack([Group((sample.example,)) for sample in samples], multiple=multiple)
@@ -112,15 +109,6 @@ class StockCollator:
             placed.append(self._rope_index(**inputs)[0].long() if sample.others else own[None])
         dimensions = max(map(len, placed))
         return torch.cat([plain[None], torch.cat([each.expand(dimensions, 1, -1) for each in placed], dim=2)])
-
-
-def _documents(sample: Sample) -> list[Sample]:
-    """Those of a window of text get a row each."""
-    example = sample.example
-    if not example.restarts:
-        return [sample]
-    spans = pairwise((0, *example.restarts, len(example)))
-    return [Sample(Example(example.ids[start:stop], example.targets[start:stop]), {}, {}) for start, stop in spans]
 
 
 def _likes(samples: Sequence[Sample]) -> dict[str, Tensor]:
