@@ -19,6 +19,7 @@ from vlm.batch import ImageSource
 from vlm.console import log
 from vlm.data.images import FORMATS, image_source, is_encoded
 from vlm.data.rows import plain_name
+from vlm.data.rows.formulas import RESULTS
 from vlm.data.rows.store import content_digest
 from vlm.errors import InputError, RowError
 from vlm.evaluate.folder import json_lines, writing
@@ -27,7 +28,6 @@ from vlm.files import publishing, sync, user_path
 from vlm.prediction.tables import SHEET_ROWS, write_csv, write_workbook
 
 SUFFIXES = (".jsonl", ".csv", ".xlsx")
-RESULTS = ("prediction", "cut", "error")
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from vlm.data.rows.formulas import guarded
 from vlm.errors import InputError
 
 SHEET_ROWS = 1_048_575  # below the header
 CELL_CHARACTERS = 32_767
 EXACT_BELOW = 10**15  # a spreadsheet keeps 15 digits
 
-_FORMULA = re.compile(r"\s*(?:=|[-+@](?!(?:\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)?\s*\Z))")
 # What XML cannot hold is written as _x001B_, so text that looks like that needs the same.
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -24,7 +24,7 @@ def write_csv(target: Path, columns: Sequence[str], rows: Iterable[dict[str, Any
 
     def cell(value: Any) -> Any:
         text = _flat(value)
-        return f"'{text}" if isinstance(text, str) and _FORMULA.match(text) else text
+        return guarded(text) if isinstance(text, str) else text
 
     with target.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows(map(cell, line) for line in _lines(columns, rows))

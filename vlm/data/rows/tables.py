@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from vlm.console import warn_once
 from vlm.data.rows.file import MAX_ROW_BYTES, Row, RowFile
+from vlm.data.rows.formulas import RESULTS, unguarded
 from vlm.data.rows.jsonfiles import converted_rows
 from vlm.data.rows.names import IMAGE_SUFFIX, KNOWN_NAMES, plain_name
 from vlm.data.rows.store import BLOCK, Stored, cached_json
@@ -121,6 +122,7 @@ def _delimited_rows(stored: Stored, declared: str | None, quoted: bool) -> Itera
     if padded:
         header = find_header(_records(stored, delimiter, padded, quoted))
     width = max((index + 1 for index, cell in enumerate(header.cells) if cell.strip()), default=0)
+    is_guarded = set(RESULTS) <= set(header.cells)
 
     def checked(cells: Record) -> Record:
         if isinstance(cells, RowError):
@@ -131,8 +133,9 @@ def _delimited_rows(stored: Stored, declared: str | None, quoted: bool) -> Itera
         if not _blank(cells[width:]):
             remedy = f"Put quotes around text that holds {delimiter!r}, or set data.delimiter."
             return RowError(f"the row has {len(cells)} cells, but the header has {width}. {remedy}")
-        return cells
+        return list(map(unguarded, cells)) if is_guarded else cells
 
+    header = header._replace(cells=list(map(unguarded, header.cells))) if is_guarded else header
     yield from table_rows(map(checked, _records(stored, delimiter, padded, quoted)), header, str(stored.origin))
 
 

@@ -18,6 +18,7 @@ from vlm.data.rows.store import Stored
 from vlm.data.rows.tables import find_header, table_rows
 from vlm.errors import InputError, RowError, did_you_mean
 
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")  # a control character, or the _ of text that looks like one
 _NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<percent>%)?")
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 # A program that writes formulas leaves them without values. One that gave an empty text has the type `str`.
@@ -96,7 +97,7 @@ def _shown(cell: Any) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, int | float):
-        return re.sub(r"(_x000D_|\r)\n", "\n", str(value))
+        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), str(value)).replace("\r\n", "\n")
     form = _NUMBER_FORMAT.fullmatch(cell.number_format or "")
     if form is None:
         return str(value) if isinstance(value, int) else f"{value:.15g}"
