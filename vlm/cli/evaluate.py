@@ -24,7 +24,7 @@ from vlm.cli.rows import (
     Sheet,
     columns_named,
     full_disk_in_errors,
-    options_in_errors,
+    options_in_messages,
     refuse_launcher,
 )
 from vlm.console import printable
@@ -45,7 +45,7 @@ By = Annotated[list[str] | None, Option(metavar="COLUMN", help="Break the score 
 
 
 @full_disk_in_errors()
-@options_in_errors()
+@options_in_messages()
 def evaluate(
     model: Annotated[str, typer.Argument(help="A run, a checkpoint, a Hugging Face folder or a hub id.")],
     questions: Annotated[str, typer.Argument(help="A file, folder, glob or hub id. The format is detected.")],
@@ -117,7 +117,7 @@ def evaluate(
 
 
 @full_disk_in_errors()
-@options_in_errors()
+@options_in_messages()
 def score(
     predictions: Annotated[str, typer.Argument(help="Rows with `prediction` and `answers`.")],
     metric: Metrics = None,

@@ -18,13 +18,13 @@ from vlm.cli.rows import (
     Sheet,
     columns_named,
     full_disk_in_errors,
-    options_in_errors,
+    options_in_messages,
     refuse_launcher,
 )
 
 
 @full_disk_in_errors()
-@options_in_errors()
+@options_in_messages()
 def predict(
     model: Model,
     inputs: Annotated[str, Argument(metavar="INPUT", help="A folder or glob of images or clips, or any file of rows.")],

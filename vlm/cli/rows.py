@@ -1,5 +1,6 @@
 """What `eval`, `score` and `predict` share, since each reads rows without a recipe."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Annotated
 
 from typer import Option
 
+from vlm.console import log
 from vlm.errors import DISK_IS_FULL, InputError, RunError
 
 Images = Annotated[Path | None, Option(metavar="DIR", help="Where image paths start. Default: the file's folder.")]
@@ -37,16 +39,27 @@ def columns_named(options: Sequence[str]) -> dict[str, str | list[str]]:
 
 
 @contextmanager
-def options_in_errors() -> Iterator[None]:
+def options_in_messages() -> Iterator[None]:
     """The readers name a recipe's key as the remedy, where these commands have an option."""
+
+    def reworded(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _with_options(record.getMessage()), None
+        return True
+
+    log.addFilter(reworded)
     try:
         yield
     except InputError as error:
-        message = re.sub(r"(?<= )data\.(encoding|delimiter|sheet|images)\b", r"--\1", str(error))
-        message = re.sub(r"=\[([^]]*)]", lambda names: "=" + names[1].replace(", ", ","), message)
-        message = re.sub(r"\bdata\.columns(\.(?=\w))?", lambda key: "--column" + " " * bool(key[1]), message)
-        message = message.replace("data.quotes=false", "--no-quotes").replace("data.quotes=true", "--quotes")
-        raise InputError(message) from None
+        raise InputError(_with_options(str(error))) from None
+    finally:
+        log.removeFilter(reworded)
+
+
+def _with_options(message: str) -> str:
+    message = re.sub(r"(?<= )data\.(encoding|delimiter|sheet|images)\b", r"--\1", message)
+    message = re.sub(r"=\[([^]]*)]", lambda names: "=" + names[1].replace(", ", ","), message)
+    message = re.sub(r"\bdata\.columns(\.(?=\w))?", lambda key: "--column" + " " * bool(key[1]), message)
+    return message.replace("data.quotes=false", "--no-quotes").replace("data.quotes=true", "--quotes")
 
 
 @contextmanager
