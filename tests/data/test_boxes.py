@@ -16,7 +16,7 @@ from vlm.batch import IGNORE_INDEX
 from vlm.data.boxes.notation import in_pixels
 from vlm.data.conversation import Conversation
 from vlm.data.formats.entry import read_conversation
-from vlm.errors import RowError
+from vlm.errors import InputError, RowError
 from vlm.recipe.schema import Recipe
 from vlm.weights.source import open_model
 
@@ -182,3 +182,18 @@ def test_a_coco_file_trains_and_is_scored_in_its_own_pixels(tiny, tmp_path, phot
     assert re.search(r"\[10, 40, 50, 120\]", (tmp_path / "eval" / "wrong-images.jsonl").read_text())
     (bare := tmp_path / "bare.json").write_text(json.dumps([{"id": 7, "prediction": listed(DOG)}]))
     assert score_predictions(bare, "exact", answers=file, images=photos).score == 50
+
+
+def test_rows_with_marks_are_paired_with_those_that_an_evaluation_wrote(photos):
+    predicted = [ROW | {"prediction": listed(DOG)}]
+    evaluated = [
+        {"image": "park.png", "question": "Where is the dog?", "prediction": "None.", "answers": [listed(DOG)]}
+    ]
+    assert score_predictions(predicted, against=evaluated, images=photos).against.difference == 100
+    assert score_predictions([evaluated[0] | {"prediction": listed(DOG)}], answers=[ROW], images=photos).score == 100
+
+
+@pytest.mark.parametrize("answers", [None, [ROW]])
+def test_boxes_that_are_scored_without_their_images_say_so(tmp_path, answers):
+    with pytest.raises(InputError, match=r"row 1: the image .*park\.png is missing"):
+        score_predictions([ROW | {"prediction": listed(DOG)}], answers=answers, images=tmp_path)

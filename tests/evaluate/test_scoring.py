@@ -213,3 +213,22 @@ def test_the_command_takes_columns(write_rows):
     assert "--column prediction" in str(run().exception)
     assert "Did you mean guess" in str(run("--column", "prediction=gues").exception)
     assert json.loads(run("--column", "prediction=guess", "--column", "answer=truth").stdout)["score"] == 100
+
+
+def test_a_breakdown_has_numbers_in_their_order():
+    counts = ["10", "many", "2", "-1", "2.5"]
+    result = score_predictions(rows_scoring([1] * 5, count=counts), "exact", by="count")
+    assert list(result.breakdown["count"]) == ["-1", "2", "2.5", "10", "many"]
+
+
+def test_files_without_ids_or_questions_name_the_way_to_match_them():
+    predictions, answers = [{"image": "a.png", "prediction": "oak"}], [{"image": "a.png", "answer": "oak"}]
+    with pytest.raises(InputError, match=r"data\.columns\.id=NAME"):
+        score_predictions(predictions, answers=answers)
+    assert score_predictions(predictions, answers=answers, columns={"id": "image"}).score == 100
+
+
+def test_a_warning_names_the_option_and_not_a_recipes_key(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("prediction,answer\nun été très chaud,un été très chaud\n", "cp1252")
+    assert CliRunner().invoke(app, ["score", str(path)]).exit_code == 0
+    assert "set --encoding" in caplog.text

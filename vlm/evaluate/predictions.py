@@ -26,6 +26,7 @@ from vlm.evaluate.rows import (
     id_problems,
     join_references,
     record_of,
+    require_readable,
     rows_of,
 )
 from vlm.evaluate.scoring import judge
@@ -100,6 +101,7 @@ def read_predictions(
         records, unanswered = join_references(records, answers, reading)
         records += [replace(each, error=each.error or f"{Path(path).name} has no row for it") for each in unanswered]
     elif names and not reading.keeps_rows and not any(record.answers for record in records):
+        require_readable(records)
         raise InputError(f"{path} has no references. Add the column `answers`, or name their file with --answers.")
     return records, problems
 

@@ -264,15 +264,30 @@ def join_references(records: Sequence[Record], path: str | Path, reading: Readin
         reworded += bool(record.question and reference.question) and record.gist != reference.gist
         joined.append(_merged(record, reference, found))
     if not used:
-        raise InputError(
-            f"No row of {records[0].file} matches one of {path}, by question id or by image and question. "
-            "Check that both are of the same split."
-        )
+        raise _no_match(records, references, path)
     if reworded:
         log.warning(f"{reworded:,} questions read differently in {path}, and were matched by their id alone.")
     splits = {reference.columns.get("split") for reference in used}  # the file may hold others too
     unused = [each for each in references if each not in used and (each.error or each.columns.get("split") in splits)]
     return _with_options_named(joined, reading) if not any(each.choices for each in used) else joined, unused
+
+
+def require_readable(records: Sequence[Record]) -> None:
+    """Says why no row can be read, which would otherwise show only as something that they all lack."""
+    if records and all(record.error for record in records):
+        first = records[0]
+        raise InputError(f"None of the {len(records):,} rows can be used. {first.problem(str(first.error))}")
+
+
+def _no_match(records: Sequence[Record], references: Sequence[Record], path: str | Path) -> InputError:
+    require_readable(records)
+    require_readable(references)
+    remedy = "Check that both are of the same split."
+    if not all(any(map(_keys, each)) for each in (records, references)):
+        remedy = "One has neither ids nor questions. If a column is the same in both, set data.columns.id=NAME."
+    return InputError(
+        f"No row of {records[0].file} matches one of {path}, by question id or by image and question. {remedy}"
+    )
 
 
 def _reference(row: Row) -> Record:

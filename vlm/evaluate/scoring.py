@@ -1,5 +1,7 @@
 """From predictions to figures. Every question counts: one that cannot be judged is wrong, and is reported."""
 
+import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -74,7 +76,8 @@ class Judged:
 
     def breakdown(self, column: str) -> dict[str, Subset]:
         groups = group_by(self.records, column)
-        return {value: self.only(groups[value]).estimate(self.metric.subset_figure) for value in sorted(groups)}
+        values = sorted(groups, key=_by_number)
+        return {value: self.only(groups[value]).estimate(self.metric.subset_figure) for value in values}
 
     def by_field(self) -> dict[str, Subset]:
         """The commonest fields of structured answers, each over the rows in which either side has it."""
@@ -176,6 +179,11 @@ def group_by(records: Sequence[Record], column: str) -> dict[str, list[int]]:
         for value in dict.fromkeys(spellings.setdefault(label_form(label), label.strip()) for label in labels):
             groups[value].append(index)
     return groups
+
+
+def _by_number(label: str) -> tuple[float, str]:
+    """Numbers by their value, and then the texts."""
+    return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else math.inf, label
 
 
 def _label(value: Any) -> str:

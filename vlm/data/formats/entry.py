@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vlm.batch import ImageSource
 from vlm.data.boxes.notation import in_pixels
-from vlm.data.conversation import BOX, Conversation
+from vlm.data.conversation import BOX, NAME, Conversation
 from vlm.data.formats.answers import answer_keys, question_key, read_answers, read_captions
 from vlm.data.formats.checks import refuse_malformed, refuse_other_purposes, refuse_unread
 from vlm.data.formats.clips import PLACE, listed_clips, place_clips, set_aside
@@ -114,9 +114,26 @@ def glance(fields: Fields, conventions: Conventions, turns_answer: bool = True) 
             references = references or (last.text,) * (turns_answer and last.role == "assistant" and not last.calls)
     elif not references and not question:
         references = read_captions(fields, conventions, inferences).references
-    if BOX in "".join(references) and not is_blank(fields.get("objects")):  # only the image says where they lie
-        references = (in_pixels(read_entry(fields, conventions, inferences).conversation).turns[-1].text,)
+    if not is_blank(fields.get("objects")):
+        question, references = _filled(str(question), references, fields, conventions)
     return Glance(str(question), references, options.texts, _images(fields, conventions))
+
+
+def _filled(
+    question: str, references: tuple[str, ...], fields: Fields, conventions: Conventions
+) -> tuple[str, tuple[str, ...]]:
+    """With names and pixels for their marks, as an evaluation writes them. Only the image says where boxes lie."""
+    is_answer_marked = any(mark in each for each in references for mark in (BOX, NAME))
+    if not (is_answer_marked or BOX in question or NAME in question):
+        return question, references
+    try:
+        turns = in_pixels(read_entry(fields, conventions, Inferences()).conversation).turns
+    except RowError:
+        if is_answer_marked:
+            raise
+        return question, references
+    asked = next((turn.text for turn in reversed(turns) if turn.role == "user"), question)
+    return asked, (turns[-1].text,) if is_answer_marked else references
 
 
 def _images(fields: Fields, conventions: Conventions) -> list[ImageSource | str]:
