@@ -97,7 +97,7 @@ def predict(
         labeller.answer(labeller.plan(), devices)
         if output:
             output.write(rows(labeller))
-            log.info(f"Wrote {tally.rows:,} rows to {out}")
+            log.info(f"Wrote {tally.rows:,} row{'s' * (tally.rows != 1)} to {out}")
         else:
             deque(rows(labeller), maxlen=0)
     tally.warn()
