@@ -4,6 +4,7 @@ import openpyxl
 import pytest
 from openpyxl.utils.escape import unescape
 
+from vlm.data.rows.formulas import guarded, unguarded
 from vlm.errors import InputError
 from vlm.evaluate import score_predictions
 from vlm.evaluate.rows import Reading
@@ -38,6 +39,11 @@ def test_a_table_reads_back_as_it_was_written(tmp_path, name):
     values = [*FORMULAS, *TEXTS, "'=1", "'tis", "''"]
     (part,) = Reading().parts(written(tmp_path / name, values))
     assert [(row["=name"], row["prediction"]) for row in part.file] == [(value, value) for value in values]
+
+
+def test_a_long_run_of_digits_is_guarded_without_backtracking():
+    text = "-" + "1" * 200_000 + "+A1"
+    assert (guarded(text), unguarded(f"'{text}")) == (f"'{text}", text)
 
 
 def test_an_apostrophe_stays_in_any_other_table(tmp_path):

@@ -5,7 +5,7 @@ import re
 RESULTS = ("prediction", "cut", "error")  # the columns by which such a file is known
 
 # A formula that has apostrophes of its own gets one more, so that taking one off always gives it back.
-_FORMULA = re.compile(r"'*\s*(?:=|[-+@](?!(?:\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)?\s*\Z))")
+_FORMULA = re.compile(r"'*+\s*+(?:=|[-+@](?!(?:\d++\.?+\d*+(?:[eE][-+]?\d++)?|\.\d++)?\s*+\Z))")
 
 
 def guarded(text: str) -> str:
