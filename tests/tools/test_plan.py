@@ -104,6 +104,11 @@ def test_rewards_are_planned_with_the_fullest_micro_batch_that_training_could_ma
     assert fit(job, device).parts["activations"] == wanted["activations"]
 
 
+def test_a_budget_that_no_step_reaches_needs_no_override():
+    plan = plan_training(LLAMA_7B, ["train.batch_size=1"], gpu_memory=140)
+    assert plan.fits and 2048 < plan.token_budget < 32768 and plan.overrides == []
+
+
 def test_the_calculated_table_is_current():
     """Two of its quicker rows. `make docs` writes all."""
     for row in (("7B", 4096, "dp=8 zero=3"), ("235B", 4096, "dp=512 ep=8 zero=3")):

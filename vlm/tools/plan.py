@@ -7,7 +7,7 @@ import torch
 
 from vlm.errors import InputError
 from vlm.recipe.load import RecipeLike, load_recipe
-from vlm.train.fitting import Fit, MemoryPlan, choose
+from vlm.train.fitting import Fit, MemoryPlan, choose, largest_batch
 from vlm.train.footprint import GIB, Device
 from vlm.train.hardware import Hardware
 from vlm.train.job import prepare
@@ -92,5 +92,6 @@ def plan_training(
 def _decisions(found: Fit, device: Device) -> list[str]:
     """Those that the memory forced. Training takes them by itself on such a card."""
     roomy, plan = choose(found.job, device.kind, lambda _: 1 << 30), found.plan
-    budget = [f"train.token_budget={plan.token_budget}"] * (plan.token_budget != roomy.token_budget)
+    is_forced = largest_batch(found.job, plan) != largest_batch(found.job, roomy)
+    budget = [f"train.token_budget={plan.token_budget}"] * is_forced
     return budget + ["train.recompute=true"] * (plan.recompute != roomy.recompute)
