@@ -1,6 +1,8 @@
 import json
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from multiprocessing import get_context
 
 import pytest
 from typer.testing import CliRunner
@@ -76,7 +78,11 @@ def test_many_experts_and_long_samples_get_a_layout_that_spreads_them(decoder, l
 def test_a_traced_step_of_64_ranks_has_the_planned_memory_and_traffic(layout):
     pytest.importorskip("triton")
     decoder = scaling_table.DECODERS["235B"] | {"layers": 4}
-    traced, planned = traced_and_planned(scaling_table.recipe_for(decoder, 8192, 32, f"{layout} train.recompute=true"))
+    # The trace reserves more heap than a machine has, and a process that keeps it can no longer fork.
+    with ProcessPoolExecutor(1, get_context("fork")) as child:
+        traced, planned = child.submit(
+            traced_and_planned, scaling_table.recipe_for(decoder, 8192, 32, f"{layout} train.recompute=true")
+        ).result()
     assert planned.traffic == pytest.approx(traced.traffic, rel=0.02)
     assert planned.peak == pytest.approx(traced.peak, rel=0.1)
 
