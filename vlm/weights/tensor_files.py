@@ -2,12 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import cache, partial
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,11 +15,10 @@ from torch import Tensor
 from vlm.console import progress
 from vlm.errors import InputError, RunError
 from vlm.files import write_json
-from vlm.weights.lazy import LazyTensor, Region, Weights
+from vlm.weights.lazy import LazyTensor, Region, Shape, Weights
 
 FILE_BYTES = 2**30  # what a writer holds at once, unless one tensor is larger
 SAMPLE_BYTES = 2**17  # of each tensor, for a fingerprint
-SAMPLES_AT_ONCE = 32  # whose pages stay mapped together
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs"
 DTYPES = {
@@ -36,22 +33,16 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 
-# Mapping a file anew for each read lets go of its pages together with the shard.
-_open: ContextVar[Callable[[Path, str], Any]] = ContextVar("open", default=safe_open)
-
 
 def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
     """A file's tensors, of which only the header has been read, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
-            headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118, not a dict
+            headers = {name: file.get_slice(name) for name in file.offset_keys()}
             if unknown := {header.get_dtype() for header in headers.values()} - set(DTYPES):
                 raise InputError(f"{path} holds {min(unknown)} tensors. Use a model that is not quantized.")
-            tensors = {
-                name: LazyTensor(tuple(header.get_shape()), DTYPES[header.get_dtype()], partial(_fetch, path, name))
-                for name, header in headers.items()
-            }
-            return tensors, file.metadata() or {}
+            kinds = {name: (tuple(each.get_shape()), DTYPES[each.get_dtype()]) for name, each in headers.items()}
+            return _laid_out(path, kinds), file.metadata() or {}
     except (OSError, SafetensorError) as error:
         if _is_lfs_pointer(path):
             raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
@@ -64,34 +55,33 @@ def _is_lfs_pointer(path: Path) -> bool:
     return False
 
 
-def _fetch(path: Path, name: str, region: Region) -> Tensor:
-    try:
-        file = _open.get()(path, "pt")
-        return file.get_slice(name)[region] if region else file.get_tensor(name)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"{path} was changed or removed while it was being read ({error}). Try again.") from None
+def _laid_out(path: Path, kinds: dict[str, tuple[Shape, torch.dtype]]) -> Weights:
+    """`kinds` are in the file's order. safetensors has checked that they fill it to its end, without a gap."""
+    tensors, stop = {}, (size := path.stat().st_size)
+    for name, (shape, dtype) in reversed(kinds.items()):
+        start = stop - math.prod(shape) * dtype.itemsize
+        tensors[name] = LazyTensor(shape, dtype, partial(_fetch, path, size, slice(start, stop), shape, dtype))
+        stop = start
+    return dict(sorted(tensors.items()))
 
 
-@contextmanager
-def _files_kept_open() -> Iterator[None]:
-    """Opening one parses its whole header, which takes longer than a small read."""
-    token = _open.set(cache(safe_open))
-    try:
-        yield
-    finally:
-        _open.reset(token)
+def _fetch(path: Path, size: int, span: slice, shape: Shape, dtype: torch.dtype, region: Region) -> Tensor:
+    """Maps the file anew, so that its pages go with the shard. `safe_open` would parse the whole header each time."""
+    with suppress(OSError):
+        if path.stat().st_size == size:
+            storage = torch.UntypedStorage.from_file(str(path), nbytes=size)
+            return torch.empty(0, dtype=dtype, device="cpu").set_(storage[span]).view(shape)[region]
+    raise RunError(f"{path} was changed or removed while it was being read. Try again.")
 
 
 def fingerprint(tensors: Weights) -> str:
     """A checksum of every tensor's name, shape and first rows: cheap at any size, and changed by any training."""
-    checksum, ordered = 0, sorted(tensors.items())
-    for start in range(0, len(ordered), SAMPLES_AT_ONCE):
-        with _files_kept_open():
-            for name, tensor in ordered[start : start + SAMPLES_AT_ONCE]:
-                checksum = zlib.crc32(f"{name}{tensor.shape}".encode(), checksum)
-                if tensor.shape and tensor.nbytes:
-                    first_rows = tensor.read((slice(math.ceil(tensor.shape[0] * SAMPLE_BYTES / tensor.nbytes)),))
-                    checksum = zlib.crc32(first_rows.flatten().view(torch.uint8).numpy().data, checksum)
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name}{tensor.shape}".encode(), checksum)
+        if tensor.shape and tensor.nbytes:
+            first_rows = tensor.read((slice(math.ceil(tensor.shape[0] * SAMPLE_BYTES / tensor.nbytes)),))
+            checksum = zlib.crc32(first_rows.flatten().view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"
 
 
