@@ -162,19 +162,20 @@ def test_a_control_groups_limit_is_the_hosts_memory(tmp_path, monkeypatch, membe
 
 
 @pytest.mark.parametrize(
-    ("train", "expected"),
+    ("overrides", "expected"),
     [
-        ({}, False),
-        ({"compile": True}, True),
-        ({"steps": 200, "batch_size": 4}, True),
-        ({"steps": 200, "batch_size": 4, "lora": {"rank": 4}}, False),
-        ({"batch_size": 1024}, True),
+        ("", False),
+        ("train.compile=true", True),
+        ("train.steps=200 train.batch_size=4", True),
+        ("train.steps=200 train.batch_size=4 train.lora.rank=4", False),
+        ("train.steps=200 train.batch_size=4 train.lora.rank=4 parallel.zero=3", True),
+        ("train.batch_size=1024", True),
     ],
-    ids=["short", "asked for", "many steps", "many steps in CUDA graphs", "large steps"],
+    ids=["short", "asked for", "many steps", "many steps in CUDA graphs", "many steps in FSDP", "large steps"],
 )
-def test_a_gpu_compiles_unless_the_run_is_too_short(train, expected):
-    data = {"train": "random", "max_length": 256}
-    job = prepare(Recipe(model={"language": "llama-1b"}, data=data, train={"steps": 3} | train))
+def test_a_gpu_compiles_unless_the_run_is_too_short(overrides, expected):
+    recipe = Recipe(model={"language": "llama-1b"}, data={"train": "random", "max_length": 256}, train={"steps": 3})
+    job = prepare(load_recipe(recipe, overrides.split()))
     assert is_worth_compiling(job) == expected
 
 

@@ -134,11 +134,11 @@ def _usual_batches(job: Job, plan: MemoryPlan) -> tuple[int, int]:
     train, layout = job.recipe.train, job.recipe.parallel
     if layout.pp > 1:
         return plan.token_budget, layout.pp
+    steps = range(1, min(STEPS_LOOKED_AT, job.steps) + 1)
     if train.learns_from == "prompts":
-        steps = range(1, min(STEPS_LOOKED_AT, job.steps) + 1)
         return min(largest_batch(job, plan), max(_with_answers(job, number) for number in steps)), 2
     shares, tokens, count, is_pairs = job.shares_prefixes, job.least_budget, 1, train.learns_from == "pairs"
-    for number in range(1, min(STEPS_LOOKED_AT, job.steps) + 1):
+    for number in steps:
         examples = job.dataset.step(number)
         outlines = examples.outlines() if isinstance(examples, Outlined) else None
         if is_pairs:

@@ -20,6 +20,7 @@ from vlm.data.text import is_text
 from vlm.errors import InputError
 from vlm.evaluate.training import Scorer
 from vlm.files import read_json
+from vlm.kernels.attention import LARGEST_HEAD
 from vlm.models.compose import NOUNS, as_started, base_named
 from vlm.models.config import AnyConfig, ModelConfig
 from vlm.models.families import FAMILIES
@@ -102,11 +103,22 @@ class Job:
         return self.has_prefixes and isinstance(config, ModelConfig) and config.language.is_all_attention
 
     @property
+    def trains_decoder(self) -> bool:
+        """Its own weights, and not adapters."""
+        train = self.recipe.train
+        return "language" not in (*train.freeze, *(train.lora.parts if train.lora else ()))
+
+    @property
     def may_replay(self) -> bool:
-        """Whether it trains adapters in blocks that CUDA graphs could hold, so that a slow host would not matter."""
-        train, layout, config = self.recipe.train, self.recipe.parallel, self.source.config
-        is_dense = isinstance(config, ModelConfig) and config.language.is_dense_attention
-        return is_dense and train.lora is not None and train.objective != "grpo" and layout.ranks == 1
+        """Whether CUDA graphs can hold the decoder's blocks, so that a slow host would not matter."""
+        layout, config = self.recipe.parallel, self.source.config
+        # Rollouts would need the graphs' memory at every step.
+        if not isinstance(config, ModelConfig) or self.trains_decoder or self.recipe.train.objective == "grpo":
+            return False
+        # FSDP's hooks on a block would be recorded with it.
+        is_alone = layout.ranks == 1 and layout.engine == "torch" and layout.zero < 3 and not layout.offload
+        decoder = config.language
+        return is_alone and decoder.is_dense_attention and decoder.head_width <= LARGEST_HEAD and decoder.layers > 1
 
     def share(self, tp: TensorParallel, ep: Group, cp: ContextParallel, stage: Stage | None) -> AnyModel:
         """The part of the model that a rank in these places computes with, on the meta device."""

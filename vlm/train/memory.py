@@ -10,10 +10,8 @@ from torch import Tensor
 from vlm.console import log
 from vlm.errors import InputError
 from vlm.kernels.allocator import gpu_memory
-from vlm.kernels.attention import LARGEST_HEAD
 from vlm.kernels.support import triton_lacks
-from vlm.models.model import AnyModel, Model
-from vlm.models.trainable import is_adapter
+from vlm.models.model import AnyModel
 from vlm.parallel.world import World, device_name
 from vlm.train.fitting import MemoryPlan, choose
 from vlm.train.footprint import GIB, Device, copied_for_answers, footprint, tokens_that_fit
@@ -65,21 +63,12 @@ def plan_memory(job: Job, model: AnyModel, world: World) -> MemoryPlan:
 
 def suits_replay(job: Job, model: AnyModel, plan: MemoryPlan, world: World) -> bool:
     """Whether CUDA graphs can hold the decoder's blocks, have room, and spare the GPU a wait. It has no storage yet."""
-    recipe, blocks = job.recipe, model.decoder_blocks()
-    layout = recipe.parallel  # FSDP's hooks on a block would be recorded with it
-    is_alone = world.size == 1 and layout.engine == "torch" and layout.zero < 3 and not layout.offload
-    if not (world.device.type == "cuda" and is_alone and isinstance(model, Model) and not triton_lacks(world.device)):
-        return False
-    decoder = model.config.language
-    is_plain = decoder.is_dense_attention and decoder.head_width <= LARGEST_HEAD
-    trained = (name for name, each in model.language.blocks.named_parameters() if each.requires_grad)
-    # Rollouts would need the graphs' memory at every step.
-    if len(blocks) < 2 or not is_plain or not all(map(is_adapter, trained)) or recipe.train.objective == "grpo":
+    if not job.may_replay or world.device.type != "cuda" or triton_lacks(world.device):
         return False
     # Those of a usual micro-batch. If a fuller one has no room, the run goes on without graphs.
     device, tokens = device_of(world.device, 1), job.step_tokens // math.ceil(job.step_tokens / plan.token_budget)
-    rate = peak_rate(device_name(world.device), recipe.train.precision) or USUAL_RATE
-    waits = 2 * multiplications(blocks[0]) * tokens / rate < LAUNCH_SECONDS
+    rate = peak_rate(device_name(world.device), job.recipe.train.precision) or USUAL_RATE
+    waits = 2 * multiplications(model.decoder_blocks()[0]) * tokens / rate < LAUNCH_SECONDS
     return waits and footprint(job, model, device).peak(tokens, plan.recompute, WITH_GRAPHS) <= device.capacity
 
 
