@@ -30,7 +30,7 @@ def narrow_blocks_fuse(monkeypatch):
     monkeypatch.setattr(vlm.kernels.gemm, "SHORTEST_SUM", 16)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def blocks_compile_whole(monkeypatch):
     """The CPU's attention would break the graph, and a block that recomputes would then not be compiled at all."""
     monkeypatch.setattr("vlm.nn.attention.attention", lambda q, k, v, *_: q * k.sigmoid() + v)
@@ -76,6 +76,7 @@ def gradients(fused, float8=False, frozen=False, recompute=False, compiled=False
 
 @pytest.mark.parametrize("float8", [False, True])
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"recompute": True, "compiled": True}], ids=str)
+@pytest.mark.usefixtures("blocks_compile_whole")
 def test_fusing_keeps_the_loss_and_the_gradients(float8, options):
     expected = gradients(False, float8, options.get("frozen", False))
     assert_same_tensors(gradients(True, float8, **options), expected, 0.1 if float8 else 1e-5)
@@ -102,6 +103,7 @@ def adapter_gradients(form, fused, compiled=False):
 
 
 @pytest.mark.parametrize(("form", "compiled"), [("plain", False), ("float8", True), ("nf4", True)])
+@pytest.mark.usefixtures("blocks_compile_whole")
 def test_fused_adapters_keep_the_loss_and_the_gradients(form, compiled):
     expected = adapter_gradients(form, fused=False)
     assert_same_tensors(adapter_gradients(form, True, compiled), expected, 0.15 if form == "float8" else 1e-5)
@@ -165,6 +167,7 @@ def test_a_frozen_towers_block_computes_the_same(activation):
     torch.testing.assert_close(block(x), expected)
 
 
+@pytest.mark.usefixtures("blocks_compile_whole")
 def test_a_compiled_block_that_recomputes_keeps_only_its_input():
     model, shapes = randomized(build(mlp_width=80)), set()
     kinds(model)

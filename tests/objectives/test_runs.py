@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.objectives.support import PAIRS, recipe_for, started, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.runs import with_layout, world_size
-from tests.support.tiny import save_tiny
+from tests.support.tiny import save_long_rope, save_tiny
 from tests.train.test_fp16 import overflowing
 from vlm import InputError, check_data, load_recipe, train_model, verify_layout
 from vlm.batch import Example
@@ -96,9 +96,7 @@ def test_transformers_modules_train_as_ours_do(tmp_path, objective):
 
 def test_a_model_that_takes_one_sample_at_a_time_learns_from_pairs(tmp_path):
     """With LongRoPE, a long answer beside a short one would change the short one's frequencies."""
-    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 60}
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "factor": 4.0, **factors}
-    folder = save_tiny("phi", tmp_path / "model", rope_parameters=rope)
+    folder = save_long_rope(tmp_path / "model", short=60)
     recipe = recipe_for(tmp_path, "simpo", "train.batch_size=1", model={"pretrained": str(folder)}, images=False)
     (rows := tmp_path / "pair.json").write_text(json.dumps([{"question": "a", "chosen": "b", "rejected": "so " * 60}]))
     recipe, theirs = load_recipe(recipe, [f"data.train={rows}"]), AutoModelForCausalLM.from_pretrained(folder)

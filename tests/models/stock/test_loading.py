@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.models.stock.samples import SAMPLES, first_step, recipe_for
 from tests.support.hub import shallow_copy
 from tests.support.recipes import metrics
-from tests.support.tiny import FAMILIES, save_tiny
+from tests.support.tiny import FAMILIES, save_long_rope
 from tests.support.tiny.reference import Reference, picture
 from vlm import InputError, check_data, load_recipe, train_model
 from vlm.console import log
@@ -110,9 +110,7 @@ def test_idefics3_trains_alike_on_both(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_text", [False, True], ids=["samples", "documents"])
 def test_a_long_sample_does_not_change_its_neighbours_frequencies(tmp_path, is_text):
-    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 150}
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "factor": 2.0, **factors}
-    folder, samples = save_tiny("phi", tmp_path / "model", rope_parameters=rope), [*WORDS, ([], "so " * 150, "long")]
+    folder, samples = save_long_rope(tmp_path / "model", short=150), [*WORDS, ([], "so " * 150, "long")]
     recipe = recipe_for(folder, tmp_path, samples=samples)
     if is_text:
         texts = tmp_path / "text.jsonl"

@@ -38,6 +38,13 @@ def save_tiny(model_type: str, folder: Path | str, **config_changes) -> Path:
     return Path(folder)
 
 
+def save_long_rope(folder: Path, short: int) -> Path:
+    """A decoder whose frequencies change for a whole call once one of its sequences is longer than `short`."""
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": short}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "factor": 4.0, **factors}
+    return save_tiny("phi", folder, rope_parameters=rope)
+
+
 def _save(model_type: str, entry: dict, folder: Path | str, config_changes: dict) -> Path:
     form = FORMATS[entry.get("format", "chatml")]
     default = default_config(model_type, entry.get("sections", {}))
