@@ -91,6 +91,8 @@ def test_what_is_no_metric_is_refused(metric):
         ("cer", {"question": "Transcribe the line.", "answer": "Dear Ann"}),
         ("cider", {"question": None, "captions": ["A dog runs by.", "A dog on grass."]}),
         ("rouge", {"answer": "The heart is of normal size and the lungs are clear."}),
+        ("rouge", {"answer": "หัวใจมีขนาดปกติและปอดทั้งสองข้างไม่มีความผิดปกติ"}),
+        ("exact", {"answer": "โรงพยาบาล"}),
     ],
 )
 def test_the_references_choose_the_metric(caplog, metric, row):

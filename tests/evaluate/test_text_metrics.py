@@ -84,8 +84,14 @@ def test_words_are_those_of_stanfords_tokenizer():
     assert [list(caption_words(each)) for each in CAPTIONS] == expected
 
 
-def test_a_script_without_spaces_is_scored_by_character(write_rows):
-    result = score_predictions(write_rows([{"prediction": "一只猫在跑。", "answer": "一只狗在跑"}]), "rouge")
+@pytest.mark.parametrize(
+    ("prediction", "answer"),
+    [("一只猫在跑。", "一只狗在跑"), ("แมวดำ", "แมวดี"), ("ແມວດຳ", "ແມວດີ"), ("ឆ្មាស។", "ឆ្មាធ"), ("ကြောင။", "ကြောက")],
+    ids=["Chinese", "Thai", "Lao", "Khmer", "Burmese"],
+)
+def test_a_script_without_spaces_is_scored_by_character(write_rows, prediction, answer):
+    """Four of five agree."""
+    result = score_predictions(write_rows([{"prediction": prediction, "answer": answer}]), "rouge")
     assert result.score == pytest.approx(80)
 
 

@@ -10,7 +10,7 @@ from vlm.evaluate.extraction import after_reasoning, final_answer, named_option
 from vlm.evaluate.metrics import METRICS, Metric
 from vlm.evaluate.metrics.boxes import boxes_in, references_of
 from vlm.evaluate.metrics.fields import json_in
-from vlm.evaluate.metrics.treebank import caption_words
+from vlm.evaluate.metrics.treebank import word_count
 from vlm.evaluate.record import Record
 
 ROWS_LOOKED_AT = 1000
@@ -66,7 +66,7 @@ def _suited(record: Record) -> str:
         return "cer"
     if _FORMULA.search(text):
         return "math"
-    words = 0 if '{"' in text else len(caption_words(final_answer(text)))  # a tool's call is right or wrong
+    words = 0 if '{"' in text else word_count(final_answer(text))  # a tool's call is right or wrong
     if len(answers) >= ANNOTATORS and len(set(answers)) <= len(answers) - 2 and words < SENTENCE:
         return "vqa"
     if words >= CAPTION and not record.question:
