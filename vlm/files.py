@@ -20,7 +20,7 @@ from vlm.errors import InputError
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather")
 COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".zip")
-CACHE_VERSION = 7  # raise it when the same file would be read, tokenized or indexed differently
+CACHE_VERSION = 8  # raise it when the same file would be read, tokenized or indexed differently
 
 _FILLING, _MOVING = ".filling", ".moving"
 

@@ -216,6 +216,10 @@ def test_a_guessed_encoding_is_warned_of_under_each_name_of_the_same_content(tmp
         assert f"{name} is not UTF-8" in warnings.pop()
 
 
+TYPED_DOLLARS = r'"$"#,##0.00_);[Red]\("$"#,##0.00\)'
+ACCOUNTING = r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'
+
+
 @pytest.mark.parametrize(
     ("value", "form", "shown"),
     [
@@ -224,9 +228,23 @@ def test_a_guessed_encoding_is_warned_of_under_each_name_of_the_same_content(tmp
         (0.125, "0%", "13%"),
         (0.05, "00%", "05%"),
         (-1234.5, "#,##0", "-1,235"),
+        (0.125, r"0.0\ %", "12.5 %"),
+        (-7, "000", "-007"),
+        (12.5, TYPED_DOLLARS, "$12.50"),
+        (-12.5, TYPED_DOLLARS, "($12.50)"),
+        (1234.5, ACCOUNTING, "$1,234.50"),
+        (0, ACCOUNTING, "$0.00"),
+        (-3, r"#,##0.00\ [$€-407]", "-3.00 €"),
+        (-3, "£0;[Red]£0", "-£3"),
+        (2.25, '0.0" kg; net"', "2.3 kg; net"),
+        (0, "+0.0;-0.0;0.0", "0.0"),
+        (1500, '[>=1000]0,"k";0', "1500"),
+        (1500, '#,##0,"k"', "1500"),
+        (0.5, "# ?/?", "0.5"),
+        (1500, "0.00E+00", "1500"),
     ],
 )
-def test_a_workbook_rounds_as_excel_does(tmp_path, value, form, shown):
+def test_a_workbook_formats_numbers_as_excel_does(tmp_path, value, form, shown):
     workbook = write_workbook(path := tmp_path / "rows.xlsx", Data=[["question", "answer"], ["Why?", value]])
     workbook["Data"]["B2"].number_format = form
     workbook.save(path)

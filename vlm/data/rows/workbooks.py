@@ -5,7 +5,6 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any
 
 import openpyxl
@@ -14,12 +13,12 @@ from openpyxl.utils import coordinate_to_tuple, range_boundaries
 from vlm.data.rows.file import Row, RowFile
 from vlm.data.rows.jsonfiles import converted_rows
 from vlm.data.rows.names import KNOWN_NAMES, plain_name
+from vlm.data.rows.number_formats import formatted
 from vlm.data.rows.store import Stored
 from vlm.data.rows.tables import find_header, table_rows
 from vlm.errors import InputError, RowError, did_you_mean
 
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")  # a control character, or the _ of text that looks like one
-_NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<percent>%)?")
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 # A program that writes formulas leaves them without values. One that gave an empty text has the type `str`.
 _UNCOMPUTED = re.compile(rb'<c r="([A-Z]+\d+)"(?![^<>]*t="str")[^<>]*><f\b[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
@@ -96,15 +95,9 @@ def _shown(cell: Any) -> str:
         return str(value).upper()
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), str(value)).replace("\r\n", "\n")
-    form = _NUMBER_FORMAT.fullmatch(cell.number_format or "")
-    if form is None:
-        return str(value) if isinstance(value, int) else f"{value:.15g}"
-    decimals, percent = len(form["decimals"] or ""), form["percent"] or ""
-    width = len(form["whole"]) + (decimals and decimals + 1) + len(percent)
-    with localcontext(rounding=ROUND_HALF_UP):  # as Excel rounds: 2.5 shows as 3
-        return f"{Decimal(f'{value:.15g}'):0{width}{',' if form['grouped'] else ''}.{decimals}{percent or 'f'}}"
+    if isinstance(value, int | float):
+        return formatted(value, cell.number_format or "")
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), str(value)).replace("\r\n", "\n")
 
 
 def _without_errors(row: Row) -> Row | RowError:
