@@ -69,7 +69,7 @@ def _fetch(path: Path, size: int, span: slice, shape: Shape, dtype: torch.dtype,
     """Maps the file anew, so that its pages go with the shard. `safe_open` would parse the whole header each time."""
     with suppress(OSError):
         if path.stat().st_size == size:
-            storage = torch.UntypedStorage.from_file(str(path), nbytes=size)
+            storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=size)
             return torch.empty(0, dtype=dtype, device="cpu").set_(storage[span]).view(shape)[region]
     raise RunError(f"{path} was changed or removed while it was being read. Try again.")
 
