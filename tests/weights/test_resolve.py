@@ -1,6 +1,7 @@
 """From a recipe's `model` section to weights, and what is said when that cannot be done."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -63,8 +64,12 @@ def test_ranks_and_stages_get_shards_of_the_same_weights(stock, language):
 
 
 def test_a_rank_reads_only_its_shard(stock, monkeypatch):
-    read, fetch = {}, files._fetch
-    monkeypatch.setattr(files, "_fetch", lambda path, name, region: read.setdefault(name, fetch(path, name, region)))
+    read, laid_out = {}, files._laid_out
+
+    def watched(name, tensor):
+        return replace(tensor, fetch=lambda region: read.setdefault(name, tensor.fetch(region)))
+
+    monkeypatch.setattr(files, "_laid_out", lambda *given: {n: watched(n, t) for n, t in laid_out(*given).items()})
     monkeypatch.setattr(files, "SAMPLE_BYTES", 0)
     build(resolve(language=stock("llama")), tp=TensorParallel(2, 1), stage=Stage(range(1), last=False))
     assert read["model.layers.0.mlp.down_proj.weight"].shape == (32, 24)
