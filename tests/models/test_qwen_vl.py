@@ -17,7 +17,7 @@ from tests.support.compare import assert_same_tensors
 from tests.support.generators import generate
 from tests.support.runs import assert_verified
 from tests.support.tiny import save_tiny
-from tests.support.tiny.reference import Reference, picture
+from tests.support.tiny.reference import InFloat64, Reference, picture
 from vlm import InputError, chat, check_data, export_model, load_recipe, train_model, verify_layout
 from vlm.batch import Example
 from vlm.data.conversation import Conversation
@@ -58,12 +58,15 @@ def assert_same_step(recipe, model, wanted):
 @pytest.mark.parametrize("frozen", ["", "vision"])
 @pytest.mark.parametrize("family", QWENS)
 def test_the_loss_and_every_gradient_equal_transformers(tiny, tmp_path, family, frozen):
+    """In fp32, transformers' own rounding would take up most of the tolerance for the hybrid with experts."""
     reference, losses = Reference(tiny(family)), []
+    reference.model.double().set_experts_implementation("eager")  # its grouped product has no float64
     for name, each in reference.model.model.visual.named_parameters():
         each.requires_grad_("merger" in name or not frozen)
     for sample in QUESTIONS:
         inputs, start = reference._with_targets(*sample)
-        logits = reference.model(**inputs).logits[0, start - 1 : -1]
+        with InFloat64():
+            logits = reference.model(**inputs).logits[0, start - 1 : -1]
         losses.append(cross_entropy(logits, inputs["input_ids"][0, start:], reduction="none"))
     recipe = native(tiny(family), tmp_path, f"train.freeze=[{frozen}]")
     assert_same_step(recipe, reference.model, torch.cat(losses).mean())

@@ -7,12 +7,24 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 
 def picture(width: int, height: int) -> Image.Image:
     colours = np.random.default_rng([width, height]).integers(256, size=(4, 4, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize((width, height))
+
+
+class InFloat64(TorchFunctionMode):
+    """transformers casts to fp32 in its norms, routers and recurrences, even in a model that is in float64."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(each):
+            return torch.float64 if each is torch.float32 else each
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{key: widened(each) for key, each in (kwargs or {}).items()})
 
 
 class Reference:
