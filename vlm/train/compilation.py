@@ -48,6 +48,7 @@ def compile_blocks(model: AnyModel, backend: str = "inductor") -> None:
     """Equal blocks share their code. FSDP's hooks stay outside, since they hang on the module and not on `forward`."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
     _keep_traces()
+    _skip_unread_descriptions()
     options: Any = INDUCTOR_OPTIONS if backend == "inductor" else None
     model.compile_blocks(partial(torch.compile, backend=backend, options=options))
 
@@ -66,3 +67,13 @@ def _keep_traces() -> None:
     digest, config = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), torch.compiler.config
     config.cache_key_tag = config.cache_key_tag.removesuffix(digest) + digest
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+
+
+def _skip_unread_descriptions() -> None:
+    """On first meeting an operator of ours, torch 2.11 describes all that its inputs come from, for a log that is off.
+
+    It writes that graph out as a tree, which takes minutes for a block in 4 bits.
+    """
+    from torch._inductor.exc import MissingOperatorWithoutDecomp as Missing
+
+    Missing.operator_str = staticmethod(lambda target, args, kwargs: str(target))  # type: ignore[method-assign]
