@@ -386,6 +386,11 @@ class TrainSection(Section):
         return "answers" if self.objective in ("auto", "sft") else "prompts" if self.objective == "grpo" else "pairs"
 
     @property
+    def trains_decoder(self) -> bool:
+        """Its own weights, and not adapters."""
+        return "language" not in (*self.freeze, *(self.lora.parts if self.lora else ()))
+
+    @property
     def pairs(self) -> DpoSection | OrpoSection | SimpoSection:
         return getattr(self, self.objective)
 

@@ -130,7 +130,7 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
     stacks = model.stacks(keeps_inputs=layout.engine == "deepspeed" and layout.zero == 3)
     is_lean = isinstance(model, Model) and model.config.language.is_dense_attention and not model.trains_tower
     loose = UNCOMPILED_ON_KERNELS if is_lean and device.has_triton else UNCOMPILED
-    for_float8 = ONLY_CASTS if is_lean and job.trains_decoder else WITH_CASTS
+    for_float8 = ONLY_CASTS if is_lean and train.trains_decoder else WITH_CASTS
     entry = size * (1 if is_compiled else loose) * (for_float8 if in_float8 else 1)
 
     matrices = (each for block in model.decoder_blocks() for each in block.parameters() if each.dim() == 2)
@@ -150,7 +150,7 @@ def footprint(job: Job, model: AnyModel, device: Device, tokens: int | None = No
         activations={recompute: _activations(stacks, recompute, size, entry) for recompute in (False, True)},
         logits=logit * columns,
         logits_chunk=logit * LOGITS_IN_A_CHUNK[device.kind],
-        head=(job.trains_decoder * 2 * size + in_float8) * columns * decoder.width * has_table,
+        head=(train.trains_decoder * 2 * size + in_float8) * columns * decoder.width * has_table,
         has_rollouts=train.objective == "grpo",
         stream=_stream_bytes(job, model),
         pipelined=min(UNEVENNESS * (tokens or job.step_tokens), job.most_tokens) if layout.pp > 1 else 0,

@@ -103,17 +103,11 @@ class Job:
         return self.has_prefixes and isinstance(config, ModelConfig) and config.language.is_all_attention
 
     @property
-    def trains_decoder(self) -> bool:
-        """Its own weights, and not adapters."""
-        train = self.recipe.train
-        return "language" not in (*train.freeze, *(train.lora.parts if train.lora else ()))
-
-    @property
     def may_replay(self) -> bool:
         """Whether CUDA graphs can hold the decoder's blocks, so that a slow host would not matter."""
-        layout, config = self.recipe.parallel, self.source.config
+        train, layout, config = self.recipe.train, self.recipe.parallel, self.source.config
         # Rollouts would need the graphs' memory at every step.
-        if not isinstance(config, ModelConfig) or self.trains_decoder or self.recipe.train.objective == "grpo":
+        if not isinstance(config, ModelConfig) or train.trains_decoder or train.objective == "grpo":
             return False
         # FSDP's hooks on a block would be recorded with it.
         is_alone = layout.ranks == 1 and layout.engine == "torch" and layout.zero < 3 and not layout.offload
@@ -344,7 +338,7 @@ def _check_four_bit(recipe: Recipe, source: ModelSource) -> None:
     subject, other_way = f"model.quantize={source.quantize}", "remove model.quantize"
     if source.quantize is None:
         subject, other_way = f"The 4-bit {source.bases['language'].name}", "use its 16-bit original or its `vlm export`"
-    if "language" not in (*train.freeze, *(train.lora.parts if train.lora else ())):
+    if train.trains_decoder:
         raise InputError(f"{subject} needs a frozen decoder. Set train.lora.rank=16, or {other_way}.")
     obstacles = {
         "parallel.tp. Use parallel.zero=3 or parallel.pp": layout.tp > 1,
